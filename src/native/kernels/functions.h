@@ -1,0 +1,79 @@
+// Elementary functions from IEEE operations alone: libm's results differ between machines.
+#pragma once
+
+#include "simd.h"
+
+namespace umbel {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+// e^x for x <= 88, within about one ulp. Zero below -80, which keeps slow subnormals out.
+UMBEL_INLINE Vec bounded_exp(Vec x) {
+  const Vec magic = splat(12582912.0f + 127.0f);  // leaves round(x / ln 2) + 127 in the low bits
+  const Vec shifted = fma(x, splat(1.44269504f), magic);
+  const Vec n = shifted - magic;
+  const Vec r = fma(n, splat(1.90465430e-9f), fma(n, splat(-0.693147182f), x));
+  Vec p = fma(splat(0.00138146023f), r, splat(0.00836871564f));
+  p = fma(p, r, splat(0.041668389f));
+  p = fma(p, r, splat(0.166665211f));
+  p = fma(p, r, splat(0.49999994f));
+  p = fma(p, r, splat(1.0f));
+  p = fma(p, r, splat(1.0f));
+  return if_less(x, splat(-80.0f), splat(0.0f), p * shift_left<23>(shifted));
+}
+UMBEL_INLINE float bounded_exp(float x) { return bounded_exp(splat(x)).part[0][0]; }
+
+// numerator / (1 + e^-x)
+UMBEL_INLINE Vec logistic(Vec numerator, Vec x) {
+  return numerator / (splat(1.0f) + bounded_exp(min(splat(60.0f), -x)));
+}
+
+UMBEL_INLINE Vec activate(Vec x, Activation activation) {
+  switch (activation) {
+    case Activation::kSilu:
+      return logistic(x, x);
+    case Activation::kGeluTanh:
+      return logistic(x, x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case Activation::kSigmoid:
+      return logistic(splat(1.0f), x);
+    case Activation::kTanh:
+      return logistic(splat(2.0f), x + x) - splat(1.0f);
+    case Activation::kNone:
+      break;
+  }
+  return x;
+}
+
+// ln x for a normal x > 0. NaN stays NaN.
+inline double logarithm(double x) {
+  if (x != x) return x;
+  uint64_t bits;
+  __builtin_memcpy(&bits, &x, 8);
+  const int64_t exponent = int64_t(bits - 0x3fe6a09e667f3bcdULL) >> 52;  // leaves x in [√½, √2)
+  bits -= uint64_t(exponent) << 52;
+  __builtin_memcpy(&x, &bits, 8);
+  const double s = (x - 1) / (x + 1);
+  double series = 0;
+  UMBEL_UNROLL for (int n = 15; n > 0; n -= 2) series = series * (s * s) + 1.0 / n;
+  return 2 * s * series + double(exponent) * 0.6931471805599453;
+}
+
+// Exact to fp32 rounding for |angle| below about 1e8.
+UMBEL_INLINE void sine_cosine(double angle, float& sine, float& cosine) {
+  const double magic = 6755399441055744.0;  // adding it rounds to a whole number
+  const double turns = (angle * 0.15915494309189535 + magic) - magic;
+  const double half = 0.5 * ((angle - turns * 6.28318530693650245667) - turns * 2.43084020260247689973e-10);
+  const double square = half * half;
+  double s = 1, c = 1;
+  UMBEL_UNROLL for (int n = 18; n > 0; n -= 2) {
+    s = 1 - s * square * (1.0 / (n * (n + 1)));
+    c = 1 - c * square * (1.0 / (n * (n - 1)));
+  }
+  s *= half;
+  sine = float(2 * s * c);
+  cosine = float((c - s) * (c + s));
+}
+
+}  // namespace
+}  // namespace umbel

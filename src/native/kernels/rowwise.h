@@ -1,0 +1,75 @@
+// Kernels that see one row at a time. Tails run through the same vector code as bodies.
+#pragma once
+
+#include "functions.h"
+
+namespace umbel {
+namespace {
+
+inline void round_bf16(const float* x, Index width, float* out) {
+  for (Index i = 0; i < width; i += kLanes) store(out + i, nearest_bf16(load(x + i, width - i)), width - i);
+}
+
+UMBEL_INLINE float sum_of_squares(const float* x, Index width) {
+  Vec sums = splat(0.0f);
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec v = load(x + i, width - i);
+    sums = fma(v, v, sums);
+  }
+  return sum_of_lanes(sums);
+}
+
+inline void rms_norm(const float* x, const float* weight, Index width, float epsilon, float* out) {
+  const Vec scale = splat(1.0f / __builtin_sqrtf(sum_of_squares(x, width) / float(width) + epsilon));
+  for (Index i = 0; i < width; i += kLanes)
+    store(out + i, load(weight + i, width - i) * (load(x + i, width - i) * scale), width - i);
+}
+
+// Writes `pairs` cosines, then `pairs` sines.
+inline void rope_angles(float position, const float* frequencies, Index pairs, float scale, float* out) {
+  for (Index i = 0; i < pairs; ++i) {
+    float sine, cosine;
+    sine_cosine(position * frequencies[i], sine, cosine);
+    out[i] = cosine * scale;
+    out[pairs + i] = sine * scale;
+  }
+}
+
+// Turns channel i with channel i + pairs. Channels past 2 · pairs pass through.
+inline void rope(const float* x, const float* angles, Index pairs, Index head_dim, float* out) {
+  for (Index i = 0; i < pairs; i += kLanes) {
+    const Index left = pairs - i;
+    const Vec cosine = load(angles + i, left), sine = load(angles + pairs + i, left);
+    const Vec a = load(x + i, left), b = load(x + pairs + i, left);
+    store(out + i, a * cosine - b * sine, left);
+    store(out + pairs + i, b * cosine + a * sine, left);
+  }
+  for (Index i = 2 * pairs; i < head_dim; ++i) out[i] = x[i];
+}
+
+inline void gate(const float* x, const float* factor, Index width, Activation activation, float* out) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec y = activate(load(x + i, width - i), activation);
+    store(out + i, factor ? y * load(factor + i, width - i) : y, width - i);
+  }
+}
+
+inline void log_softmax(const float* x, Index width, float* out) {
+  auto padded = [&](Index i) {
+    return if_less(lane_numbers(), splat(float(width - i)), load(x + i, width - i), splat(-kInfinity));
+  };
+  Vec tops = splat(-kInfinity);
+  for (Index i = 0; i < width; i += kLanes) tops = max(padded(i), tops);
+  const Vec top = splat(max_of_lanes(tops));
+  double total = 0;
+  for (Index start = 0; start < width; start += kBlock) {
+    Vec sums = splat(0.0f);
+    for (Index i = start; i < smaller<Index>(width, start + kBlock); i += kLanes) sums = sums + bounded_exp(padded(i) - top);
+    total += sum_of_lanes(sums);
+  }
+  const Vec log_total = splat(float(logarithm(total)));
+  for (Index i = 0; i < width; i += kLanes) store(out + i, (load(x + i, width - i) - top) - log_total, width - i);
+}
+
+}  // namespace
+}  // namespace umbel

@@ -1,0 +1,150 @@
+// A vector of 16 floats on every instruction set. Only this file names an intrinsic for them.
+// Each operation is one correctly rounded IEEE operation per lane, so all sets give the same bits.
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels.h"
+
+#define UMBEL_INLINE inline __attribute__((always_inline))
+#define UMBEL_UNROLL _Pragma("GCC unroll 16")
+
+// Internal linkage: the linker must never swap one set's copy of a function for another's.
+namespace umbel {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kRegisterLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kRegisterLanes = 8;
+#else
+constexpr int kRegisterLanes = 4;
+#endif
+constexpr int kRegisters = kLanes / kRegisterLanes;
+
+typedef float Floats __attribute__((vector_size(4 * kRegisterLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kRegisterLanes)));
+typedef float LooseFloats __attribute__((vector_size(4 * kRegisterLanes), aligned(4), may_alias));
+
+UMBEL_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  for (int i = 0; i < kRegisterLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+struct Vec {
+  Floats part[kRegisters];
+};
+
+// The Vec whose register `i` is `expression`.
+#define UMBEL_EACH(expression) \
+  Vec result;                  \
+  UMBEL_UNROLL for (int i = 0; i < kRegisters; ++i) result.part[i] = (expression); \
+  return result
+
+template <class T>
+UMBEL_INLINE T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+UMBEL_INLINE T larger(T a, T b) { return a > b ? a : b; }
+
+UMBEL_INLINE Vec splat(float x) { UMBEL_EACH(x - Floats{}); }
+UMBEL_INLINE Vec load(const void* from) { UMBEL_EACH(static_cast<const LooseFloats*>(from)[i]); }
+UMBEL_INLINE void store(void* to, Vec x) {
+  UMBEL_UNROLL for (int i = 0; i < kRegisters; ++i) static_cast<LooseFloats*>(to)[i] = x.part[i];
+}
+
+// The first `count` floats (16 at most), then zeros.
+UMBEL_INLINE Vec load(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes] = {};
+  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
+  return load(lanes);
+}
+UMBEL_INLINE void store(float* to, Vec x, Index count) {
+  if (count >= kLanes) return store(to, x);
+  float lanes[kLanes];
+  store(lanes, x);
+  for (Index i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+UMBEL_INLINE Vec operator+(Vec a, Vec b) { UMBEL_EACH(a.part[i] + b.part[i]); }
+UMBEL_INLINE Vec operator-(Vec a, Vec b) { UMBEL_EACH(a.part[i] - b.part[i]); }
+UMBEL_INLINE Vec operator*(Vec a, Vec b) { UMBEL_EACH(a.part[i] * b.part[i]); }
+UMBEL_INLINE Vec operator/(Vec a, Vec b) { UMBEL_EACH(a.part[i] / b.part[i]); }
+UMBEL_INLINE Vec operator-(Vec a) { UMBEL_EACH(-a.part[i]); }
+UMBEL_INLINE Vec fma(Vec a, Vec b, Vec c) { UMBEL_EACH(fused(a.part[i], b.part[i], c.part[i])); }
+
+// a < b ? yes : no, lane by lane.
+UMBEL_INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
+  UMBEL_EACH(a.part[i] < b.part[i] ? yes.part[i] : no.part[i]);
+}
+// Both give `b` when either is NaN.
+UMBEL_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  UMBEL_EACH(_mm512_maskz_max_ps(0xffff, a.part[i], b.part[i]));
+#elif defined(__AVX2__)
+  UMBEL_EACH(_mm256_max_ps(a.part[i], b.part[i]));
+#else
+  return if_less(b, a, a, b);
+#endif
+}
+UMBEL_INLINE Vec min(Vec a, Vec b) { return if_less(a, b, a, b); }
+
+UMBEL_INLINE bool any_above(Vec x, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(x.part[0], splat(limit).part[0], _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats((x.part[0] > limit) | (x.part[1] > limit)));
+#else
+  bool found = false;
+  for (int i = 0; i < kLanes; ++i) found |= x.part[i / kRegisterLanes][i % kRegisterLanes] > limit;
+  return found;
+#endif
+}
+
+template <int kBits>
+UMBEL_INLINE Vec shift_left(Vec x) { UMBEL_EACH(Floats(Words(x.part[i]) << kBits)); }
+
+// A lane that holds two bf16 numbers, widened to either of them.
+UMBEL_INLINE Vec low_half(Vec pairs) { return shift_left<16>(pairs); }
+UMBEL_INLINE Vec high_half(Vec pairs) { UMBEL_EACH(Floats(Words(pairs.part[i]) & 0xffff0000u)); }
+
+UMBEL_INLINE Floats nearest_bf16(Floats x) {
+  const Words bits = Words(x);
+  const Words rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
+  return Floats(x == x ? rounded : Words{} + 0x7fc00000u);
+}
+UMBEL_INLINE Vec nearest_bf16(Vec x) { UMBEL_EACH(nearest_bf16(x.part[i])); }
+
+UMBEL_INLINE Vec lane_numbers() {
+  static const float numbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(numbers);
+}
+
+// Folds lane i with lane i + 8, then + 4, + 2 and + 1.
+template <class Combine>
+UMBEL_INLINE float fold(Vec x, Combine combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four q[4];
+  store(q, x);
+  const Four four = combine(combine(q[0], q[2]), combine(q[1], q[3]));
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+UMBEL_INLINE float sum_of_lanes(Vec x) { return fold(x, [](auto a, auto b) { return a + b; }); }
+UMBEL_INLINE float max_of_lanes(Vec x) { return fold(x, [](auto a, auto b) { return a > b ? a : b; }); }
+
+}  // namespace
+}  // namespace umbel

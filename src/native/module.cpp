@@ -1,0 +1,151 @@
+// The Python module `umbel.ops._native`.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+#include "key_values.h"
+#include "matrix.h"
+
+namespace umbel {
+namespace {
+
+using namespace nb::literals;
+
+template <class T>
+Matrix pack(Cpu& cpu, nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu> weights,
+            std::optional<InputVector<float>> bias) {
+  return Matrix(cpu, weights.data(), weights.shape(0), weights.shape(1), sizeof(T) == 2,
+                bias ? view(*bias) : std::span<const float>{});
+}
+
+Array embed(Cpu& cpu, const Matrix& table, InputVector<int64_t> ids) {
+  return produce(ids.size(), table.packed().inputs, [&](Rows out) {
+    const std::vector<int64_t> own(ids.data(), ids.data() + ids.size());
+    for (int64_t id : own) require(0 <= id && id < table.packed().outputs, "an id is outside the table");
+    cpu.for_each_row(out.count, 8 * out.width, [&](Index row) { table.unpack(own[row], row_of(out, row)); });
+  });
+}
+
+Array linear(Cpu& cpu, InputRows x, const Matrix& weight, const Matrix* up, Activation activation,
+             std::optional<InputRows> residual, bool bf16) {
+  return produce(x.shape(0), weight.packed().outputs, [&](Rows out) {
+    const Packed* up_weight = up ? &up->packed() : nullptr;
+    multiply(cpu, {view(x), residual ? view(*residual) : Rows{}, out, &weight.packed(), up_weight, activation, false}, bf16);
+  });
+}
+
+// Each `group` channels are normalised apart; a weight shorter than the row repeats.
+Array rms_norm(Cpu& cpu, InputRows x, InputVector<float> weight, Index group, float epsilon) {
+  const Rows in = view(x);
+  const Index period = weight.size();
+  require(group > 0 && period > 0 && period % group == 0 && in.width % period == 0, "the norm's weight does not fit the rows");
+  return produce(in.count, in.width, [&](Rows out) {
+    cpu.for_each_row(in.count, in.width, [&](Index row) {
+      for (Index at = 0; at < in.width; at += group)
+        cpu.kernels.rms_norm(row_of(in, row) + at, weight.data() + at % period, group, epsilon, row_of(out, row) + at);
+    });
+  });
+}
+
+Array rope_angles(Cpu& cpu, InputVector<int64_t> positions, InputVector<float> frequencies, float scale) {
+  return produce(positions.size(), 2 * frequencies.size(), [&](Rows out) {
+    cpu.for_each_row(out.count, 16 * out.width, [&](Index row) {
+      cpu.kernels.rope_angles(float(positions(row)), frequencies.data(), frequencies.size(), scale, row_of(out, row));
+    });
+  });
+}
+
+Array rope(Cpu& cpu, InputRows x, InputRows angle_rows, Index head_dim) {
+  const Rows in = view(x), angles = view(angle_rows);
+  require(head_dim > 0 && in.width % head_dim == 0, "the rows must hold whole heads");
+  require(angles.count == in.count && angles.width % 2 == 0 && angles.width <= head_dim, "the angles do not fit the heads");
+  return produce(in.count, in.width, [&](Rows out) {
+    cpu.for_each_row(in.count, in.width, [&](Index row) {
+      for (Index at = 0; at < in.width; at += head_dim)
+        cpu.kernels.rope(row_of(in, row) + at, row_of(angles, row), angles.width / 2, head_dim, row_of(out, row) + at);
+    });
+  });
+}
+
+Array gate(Cpu& cpu, InputRows x, Activation activation, std::optional<InputRows> factor_rows) {
+  const Rows in = view(x), factor = factor_rows ? view(*factor_rows) : in;
+  require(factor.count == in.count && factor.width == in.width, "the factor must have the rows' shape");
+  return produce(in.count, in.width, [&](Rows out) {
+    cpu.for_each_row(in.count, in.width, [&](Index row) {
+      cpu.kernels.gate(row_of(in, row), factor_rows ? row_of(factor, row) : nullptr, in.width, activation, row_of(out, row));
+    });
+  });
+}
+
+Array log_softmax(Cpu& cpu, InputRows x) {
+  const Rows in = view(x);
+  require(in.width > 0, "a softmax needs at least one column");
+  return produce(in.count, in.width, [&](Rows out) {
+    cpu.for_each_row(in.count, in.width, [&](Index row) { cpu.kernels.log_softmax(row_of(in, row), in.width, row_of(out, row)); });
+  });
+}
+
+std::pair<Array, std::vector<KeyValues>> attention(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows q, InputRows k,
+                                                   InputRows v, Index head_dim, float scale, Index window) {
+  const nb::tuple held(incoming);
+  std::vector<const KeyValues*> origins;
+  for (nb::handle state : held) {
+    require(state.is_none() || nb::isinstance<KeyValues>(state), "an incoming state is not keys and values");
+    origins.push_back(state.is_none() ? nullptr : nb::cast<const KeyValues*>(state));
+  }
+  std::vector<KeyValues> kept;
+  Array mixed = produce(q.shape(0), q.shape(1), [&](Rows out) {
+    kept = attend(cpu, plan, origins, view(q), view(k), view(v), head_dim, scale, window, out);
+  });
+  return {mixed, std::move(kept)};
+}
+
+std::vector<std::pair<uintptr_t, Index>> storage(const KeyValues& state) {
+  std::vector<std::pair<uintptr_t, Index>> blocks;
+  for (const auto& page : state.pages) blocks.emplace_back(uintptr_t(page->buffer.data()), page->buffer.bytes());
+  return blocks;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a model held by a daemon thread at exit is no leak
+  module.def("instruction_sets", instruction_sets);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh);
+
+  nb::class_<Matrix>(module, "Matrix").def_prop_ro("nbytes", &Matrix::bytes);
+
+  using Indices = const std::vector<Index>&;
+  nb::class_<Plan>(module, "Plan").def(nb::init<Indices, Indices, Indices, const std::vector<bool>&>());
+
+  nb::class_<KeyValues>(module, "KeyValues")
+      .def("cut", &KeyValues::cut)
+      .def("storage", storage)
+      .def("numbers", [](const KeyValues& state) {
+        return produce(state.depth, 2 * state.kv_heads * state.head_dim, [&](Rows out) { state.unpack(out.data); });
+      });
+
+  nb::class_<Cpu>(module, "Cpu")
+      .def(nb::init<const std::string&, int>())
+      .def("peak", &Cpu::peak, nb::call_guard<nb::gil_scoped_release>())
+      .def("pack", pack<float>, "weights"_a.noconvert(), "bias"_a.none())
+      .def("pack", pack<uint16_t>, "weights"_a.noconvert(), "bias"_a.none())
+      .def("embed", embed)
+      .def("linear", linear, "x"_a, "weight"_a, "up"_a.none(), "activation"_a, "residual"_a.none(), "bf16"_a)
+      .def("rms_norm", rms_norm)
+      .def("rope_angles", rope_angles)
+      .def("rope", rope)
+      .def("gate", gate, "x"_a, "activation"_a, "factor"_a.none())
+      .def("log_softmax", log_softmax)
+      .def("attention", attention);
+}
+
+}  // namespace umbel

@@ -1,0 +1,159 @@
+#include "workers.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <cfenv>
+#endif
+
+#include "memory.h"
+
+namespace umbel {
+namespace {
+
+constexpr auto kSpinTime = std::chrono::microseconds(300);
+
+std::atomic<int> forks{0};
+const int fork_hook = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+
+// Another library may have left this thread flushing subnormals or rounding differently.
+#if defined(__x86_64__)
+struct StandardArithmetic {
+  const unsigned saved = _mm_getcsr();
+  StandardArithmetic() { _mm_setcsr(0x1f80); }
+  ~StandardArithmetic() { _mm_setcsr(saved); }
+};
+void pause() { _mm_pause(); }
+#else
+struct StandardArithmetic {
+  std::fenv_t saved;
+  StandardArithmetic() {
+    std::fegetenv(&saved);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~StandardArithmetic() { std::fesetenv(&saved); }
+};
+void pause() { asm volatile(""); }
+#endif
+
+// Whether `ready` came true within kSpinTime. Yields, in case the awaited thread needs this core.
+template <class Ready>
+bool spin_until(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 128; ++i) {
+      if (ready()) return true;
+      pause();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+struct Workers::Crew {
+  const int born = forks;
+  std::mutex turn, sleep;
+  std::condition_variable work_came, work_done;
+  std::vector<std::thread> helpers;
+  std::unique_ptr<Buffer> scratch;
+  Index scratch_floats = 0;
+  const Task* task = nullptr;
+  Index tasks = 0;
+  bool closing = false;
+  alignas(64) std::atomic<Index> unclaimed{0};
+  alignas(64) std::atomic<Index> unfinished{0};
+
+  ~Crew() {
+    {
+      std::lock_guard lock(sleep);
+      closing = true;
+    }
+    work_came.notify_all();
+    for (std::thread& helper : helpers) helper.join();
+  }
+
+  // The job is read only after a claim, and a claim keeps it from ending.
+  void drain(int thread) {
+    for (Index left = unclaimed; left > 0;) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      (*task)(tasks - left, scratch->data() + thread * scratch_floats);
+      if (--unfinished == 0 && thread != 0) {
+        std::lock_guard lock(sleep);
+        work_done.notify_one();
+      }
+      left = unclaimed;
+    }
+  }
+
+  void help(int thread) {
+    const StandardArithmetic arithmetic;
+    for (;;) {
+      if (!spin_until([&] { return unclaimed > 0; })) {
+        std::unique_lock lock(sleep);
+        work_came.wait(lock, [&] { return closing || unclaimed > 0; });
+        if (closing) return;
+      }
+      drain(thread);
+    }
+  }
+};
+
+Workers::Workers(int threads) : threads_(threads), crew_(std::make_unique<Crew>()) {}
+
+// A forked child inherits the crew but not its threads, so it can neither use nor join them.
+Workers::~Workers() {
+  if (crew_->born != forks) (void)crew_.release();
+}
+
+void Workers::run(Index tasks, Index scratch_floats, const Task& task) {
+  {
+    static std::mutex replacing;
+    std::unique_lock lock(replacing, std::defer_lock);
+    if (forks > 0) lock.lock();
+    if (crew_->born != forks) {
+      (void)crew_.release();
+      crew_ = std::make_unique<Crew>();
+    }
+  }
+  Crew& crew = *crew_;
+  const std::lock_guard turn(crew.turn);
+  const StandardArithmetic arithmetic;
+  if (!crew.scratch || scratch_floats > crew.scratch_floats) {
+    const Index floats = round_up(scratch_floats, 1024);
+    crew.scratch = std::make_unique<Buffer>(floats * threads_);
+    crew.scratch_floats = floats;
+  }
+  if (tasks <= 1 || threads_ == 1) {
+    for (Index number = 0; number < tasks; ++number) task(number, crew.scratch->data());
+    return;
+  }
+  while (int(crew.helpers.size()) + 1 < threads_)
+    crew.helpers.emplace_back([&crew, thread = int(crew.helpers.size()) + 1] { crew.help(thread); });
+
+  crew.task = &task;
+  crew.tasks = tasks;
+  crew.unfinished = tasks;
+  {
+    std::lock_guard lock(crew.sleep);
+    crew.unclaimed = tasks;
+  }
+  crew.work_came.notify_all();
+  crew.drain(0);
+  if (!spin_until([&] { return crew.unfinished == 0; })) {
+    std::unique_lock lock(crew.sleep);
+    crew.work_done.wait(lock, [&] { return crew.unfinished == 0; });
+  }
+}
+
+}  // namespace umbel

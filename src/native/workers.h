@@ -1,0 +1,30 @@
+// A pool of threads that share out numbered tasks. They spin briefly between jobs, then sleep.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "kernels/kernels.h"
+
+namespace umbel {
+
+class Workers {
+ public:
+  using Task = std::function<void(Index number, float* scratch)>;
+
+  explicit Workers(int threads);
+  ~Workers();
+
+  int count() const { return threads_; }
+
+  // Runs tasks 0 .. tasks - 1, which must not throw, and returns when all are done. The caller is
+  // one of the threads. Callers take turns.
+  void run(Index tasks, Index scratch_floats, const Task& task);
+
+ private:
+  struct Crew;
+  const int threads_;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace umbel

@@ -1,0 +1,14 @@
+"""Checks on plain arguments."""
+
+from numbers import Integral
+
+from umbel.errors import InputError
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least <= number and (most is None or number <= most):
+            return number
+    span = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+    raise InputError(f"{name} must be a whole number {span}, not {value!r}")

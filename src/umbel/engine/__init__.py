@@ -1,0 +1,1 @@
+"""Prefixes, their cache, and running a forest in bounded memory."""

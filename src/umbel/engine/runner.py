@@ -1,0 +1,62 @@
+"""Runs a forest through a decoder, pass by pass. Memory follows the pass, not the forest."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from umbel.engine.snapshot import Snapshot
+from umbel.models.decoder import Decoder, States
+from umbel.ops.interface import Floats
+from umbel.tree.forest import Node
+from umbel.tree.ids import join
+from umbel.tree.plan import cut_into_passes, plan_pass
+
+
+class ForestRun:
+    """`roots` say where each tree starts. `reads` are pairs of a node and how many rows up to its end are wanted."""
+
+    def __init__(self, decoder: Decoder, roots: Mapping[Node, Snapshot]) -> None:
+        self._decoder = decoder
+        self._roots = roots
+        self.states: dict[Node, States] = {root: start.states for root, start in roots.items()}
+        self._rows = {root: start.last_row for root, start in roots.items() if start.last_row is not None}
+        self.tokens = 0
+
+    def compute(self, reads: Iterable[tuple[Node, int]], most_rows: int, most_nodes: int) -> None:
+        passes = list(cut_into_passes(self._roots, most_rows, most_nodes))
+        wanted: dict[Node, int] = {}
+        for end, count in reads:
+            for node in end.lineage():
+                if count <= 0:
+                    break
+                wanted[node] = max(wanted.get(node, 0), min(count, len(node.tokens)))
+                count -= len(node.tokens)
+        last_use = {node.parent: number for number, nodes in enumerate(passes) for node in nodes}
+        for number, nodes in enumerate(passes):
+            for origin in self._run_pass(nodes, wanted):
+                if last_use[origin] == number and not origin.keep:
+                    del self.states[origin]
+
+    def rows(self, end: Node, count: int) -> Floats:
+        """A new array of the last `count` rows of the path to `end`, as the last block leaves them."""
+        runs = []
+        for node in end.lineage():
+            runs.append(self._rows[node][-count:])
+            count -= len(runs[-1])
+            if not count:
+                break
+        return np.concatenate(runs[::-1])
+
+    def _run_pass(self, nodes: list[Node], wanted: Mapping[Node, int]) -> list[Node]:
+        decoder, ops = self._decoder, self._decoder.ops
+        plan, origins = plan_pass(nodes)
+        with ops.inference():
+            rows = decoder.embed(join(*(node.tokens for node in nodes)))
+            rows, states = decoder.run(range(len(decoder.blocks)), rows, plan, [self.states[o] for o in origins])
+            self.states.update(zip((n for n, keep in zip(nodes, plan.keep, strict=True) if keep), states, strict=True))
+            for node, start in zip(nodes, plan.starts, strict=True):
+                if node in wanted:
+                    stop = start + len(node.tokens)
+                    self._rows[node] = ops.to_numpy(ops.take(rows, range(stop - wanted[node], stop)))
+        self.tokens += sum(plan.lengths)
+        return origins

@@ -1,0 +1,29 @@
+"""The exceptions that Umbel raises on purpose. Each message is one line that names the cause."""
+
+
+class UmbelError(Exception):
+    """Base of them all."""
+
+
+class InputError(UmbelError, ValueError):
+    """An argument, question or file that cannot be used as given."""
+
+
+class ContextError(InputError):
+    """A path longer than the model's context. Nothing is ever cut to fit."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.tokens = tokens
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return f"the input needs {self.tokens:,} tokens but the limit is {self.limit:,}; shorten it"
+
+
+class ModelError(UmbelError):
+    """A model that cannot be found, downloaded or read."""
+
+
+class UnsupportedError(ModelError):
+    """A model or setting that Umbel would not run correctly."""

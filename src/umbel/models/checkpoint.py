@@ -1,0 +1,60 @@
+"""The tensors of a set of safetensors files, each handed out once."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from umbel.errors import ModelError, UnsupportedError
+from umbel.ops.interface import Stored
+
+DTYPES = ("F32", "F16", "BF16")
+
+
+class Checkpoint:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._unread: dict[str, Any] = {}  # tensor name → its open file
+        self._digests: dict[str, str] = {}
+        for path in files:
+            try:
+                file = safe_open(path, framework="numpy", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is cut off or damaged; download it again ({error})") from error
+            self._unread.update(dict.fromkeys(file.keys(), file))
+
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._unread[name].get_slice(name).get_shape()) if name in self._unread else None
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Stored:
+        found = self.shape(name)
+        if found is None:
+            raise ModelError(f"the weights have no tensor {name}")
+        if found != shape:
+            raise ModelError(f"tensor {name} has shape {found}, but config.json implies {shape}")
+        file = self._unread.pop(name)
+        dtype = file.get_slice(name).get_dtype()
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"tensor {name} is stored as {dtype}; Umbel reads {', '.join(DTYPES)}")
+        try:
+            tensor: Stored = file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise ModelError(f"cannot read tensor {name}: {error}") from error
+        self._digests[name] = dtype + xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view("u1").data)
+        return tensor
+
+    def skip(self, name: str) -> None:
+        del self._unread[name]
+
+    def finish(self) -> str:
+        """A digest of all that was read. A tensor left over means that the model is not the one we built."""
+        if left := self.unread():
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise UnsupportedError(f"the weights hold tensors that this model does not use: {left[0]}{more}")
+        return xxhash.xxh3_128_hexdigest(json.dumps(self._digests, sort_keys=True).encode())

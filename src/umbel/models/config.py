@@ -1,0 +1,67 @@
+"""A checkpoint's `config.json`, read with types checked and each family's defaults filled in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from umbel.errors import ModelError, UnsupportedError
+
+T = TypeVar("T")
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def with_defaults(self, **defaults: Any) -> Config:
+        return Config({**defaults, **self.values})
+
+    def replace(self, **values: Any) -> Config:
+        return Config({**self.values, **values})
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The value, or `default` if it is absent or null. Without a default the key is required."""
+        value = self.values.get(key)
+        if value is None:
+            if default is None:
+                raise ModelError(f"config.json has no {key!r}")
+            return default
+        if kind is float and type(value) is int:
+            value = float(value)
+        if not isinstance(value, kind):
+            raise ModelError(f"config.json: {key!r} must be of type {kind.__name__}, not {value!r}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, int, default)
+        if value < 1:
+            raise ModelError(f"config.json: {key!r} must be at least 1, not {value}")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.get(key, bool, default)
+
+    def choose(self, key: str, options: Mapping[str, T], default: str) -> T:
+        return _option(key, self.get(key, str, default), options)
+
+    def per_layer(self, key: str, options: Mapping[Any, T], default: list[Any]) -> list[T]:
+        """Translates a list with one entry per layer."""
+        entries = self.get(key, list, default)
+        if len(entries) != self.size("num_hidden_layers"):
+            raise ModelError(f"config.json: {key!r} must have one entry per layer, not {len(entries)}")
+        return [_option(key, entry, options) for entry in entries]
+
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.values.get(key):
+                raise UnsupportedError(f"config.json sets {key!r}, which Umbel does not support")
+
+
+def _option(key: str, name: object, options: Mapping[Any, T]) -> T:
+    if name not in list(options):
+        raise UnsupportedError(f"{key} {name!r} is not supported; Umbel runs {', '.join(map(str, options))}")
+    return options[name]

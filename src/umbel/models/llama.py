@@ -1,0 +1,20 @@
+"""Llama, and SmolLM2."""
+
+from umbel.models.attention import Attention, head_dim_of
+from umbel.models.blocks import Block, GatedMlp, RmsNorm, standard_block
+from umbel.models.config import Config
+from umbel.models.decoder import Decoder
+from umbel.models.rope import read_rope
+from umbel.models.weights import Weights
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    config = config.with_defaults(max_position_embeddings=2048)
+    config.refuse("rope_interleaved")
+    rope = read_rope(config, head_dim_of(config))
+
+    def block(index: int, layer: Weights) -> Block:
+        attention = Attention(config, layer / "self_attn", rope, bias=config.flag("attention_bias"))
+        return standard_block(config, layer, attention, GatedMlp(config, layer / "mlp", config.flag("mlp_bias")))
+
+    return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))

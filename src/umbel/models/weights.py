@@ -1,0 +1,42 @@
+"""A view of a checkpoint from one module, which turns its tensors into the back end's types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from umbel.models.checkpoint import Checkpoint
+from umbel.ops.interface import Matrix, Ops, Stored, Vector
+
+
+@dataclass(frozen=True)
+class Weights:
+    checkpoint: Checkpoint
+    ops: Ops
+    sizes: list[int]  # of each matrix made so far, in any view
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> Weights:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.checkpoint.shape(self.prefix + name)
+
+    def take(self, name: str, *shape: int) -> Stored:
+        return self.checkpoint.take(self.prefix + name, shape)
+
+    def skip(self, *patterns: str) -> None:
+        for name in self.checkpoint.unread():
+            if any(fnmatchcase(name, self.prefix + pattern) for pattern in patterns):
+                self.checkpoint.skip(name)
+
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
+        offset = self.take(f"{name}.bias", outputs) if bias else None
+        return self.pack(name, self.take(f"{name}.weight", outputs, inputs), offset)
+
+    def pack(self, name: str, weight: Stored, bias: Stored | None = None) -> Matrix:
+        self.sizes.append(weight.size)
+        return self.ops.matrix(self.prefix + name, weight, bias)
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        return self.ops.vector(self.prefix + name, self.take(name, *shape))

@@ -1,0 +1,20 @@
+"""One narrow interface, two back ends."""
+
+from umbel.errors import InputError, UnsupportedError
+from umbel.ops.interface import Ops
+from umbel.ops.native import NativeOps
+
+PRECISIONS = ("fp32", "bf16")
+
+
+def open_ops(device: str, precision: str, threads: int | None) -> Ops:
+    """`cpu` is the native back end, `torch` is torch on the CPU, and any other name is a torch device."""
+    if precision not in PRECISIONS:
+        raise InputError(f"precision {precision!r} is not available; use {' or '.join(PRECISIONS)}")
+    if device == "cpu":
+        return NativeOps(precision, threads)
+    try:
+        from umbel.ops.torch import TorchOps
+    except ImportError as error:
+        raise UnsupportedError(f"device {device!r} needs torch: install Umbel with its 'torch' extra") from error
+    return TorchOps("cpu" if device == "torch" else device, precision, threads)

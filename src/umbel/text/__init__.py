@@ -1,0 +1,1 @@
+"""Text to token ids. What a user wrote never becomes a control token."""

@@ -1,0 +1,1 @@
+"""Token runs become nodes, positions and packed rows. Nothing here knows a model."""

@@ -1,0 +1,66 @@
+"""Cuts a forest into passes of bounded size, and describes each pass to the mixers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from umbel.tree.forest import Node, depth_first
+from umbel.tree.ids import Ids, join
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The packed rows of one pass: node after node, parents first."""
+
+    lengths: tuple[int, ...]
+    links: tuple[int, ...]  # a parent's index, or ~i for the i-th state that enters the pass
+    depths: tuple[int, ...]  # tokens before the node on its path
+    keep: tuple[bool, ...]  # whose states leave the pass
+    positions: Ids  # of each row, for RoPE
+
+    @property
+    def starts(self) -> list[int]:
+        return list(accumulate(self.lengths[:-1], initial=0))
+
+
+def plan_pass(nodes: Sequence[Node]) -> tuple[Plan, list[Node]]:
+    """The plan for these nodes, and the nodes outside it whose states it needs."""
+    inside = {node: index for index, node in enumerate(nodes)}
+    origins: dict[Node, int] = {}
+    links = []
+    for node in nodes:
+        assert node.parent is not None
+        links.append(inside[node.parent] if node.parent in inside else ~origins.setdefault(node.parent, len(origins)))
+    plan = Plan(
+        lengths=tuple(len(node.tokens) for node in nodes),
+        links=tuple(links),
+        depths=tuple(node.depth for node in nodes),
+        keep=tuple(node.keep or any(child not in inside for child in node.children.values()) for node in nodes),
+        positions=join(*(range(node.depth, node.end) for node in nodes)),
+    )
+    return plan, list(origins)
+
+
+def cut_into_passes(roots: Iterable[Node], most_rows: int, most_nodes: int) -> Iterator[list[Node]]:
+    """Passes of about equal size. Depth first, so few states wait for a later pass. Splits nodes to fit."""
+    nodes = list(depth_first(roots))
+    total = sum(len(node.tokens) for node in nodes)
+    if not total:
+        return
+    passes = -(-total // most_rows)
+    size = room = -(-total // passes)
+    current: list[Node] = []
+    for node in nodes:
+        while True:
+            piece = node.split(room) if len(node.tokens) > room else node
+            current.append(piece)
+            room -= len(piece.tokens)
+            if not room or len(current) == most_nodes:
+                yield current
+                current, room = [], size
+            if piece is node:
+                break
+    if current:
+        yield current
