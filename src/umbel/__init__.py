@@ -1,0 +1,27 @@
+"""Read a long state once, answer many isolated questions about it: exactly, and fast."""
+
+from umbel.decisions.answers import Answers, ChoiceAnswer, NoulAnswer, ScoreAnswer
+from umbel.decisions.questions import Choice, Noul, Score
+from umbel.engine.prefix import Prefix
+from umbel.errors import ContextError, InputError, ModelError, UmbelError, UnsupportedError
+from umbel.model import Model, load
+from umbel.version import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "Answers",
+    "Choice",
+    "ChoiceAnswer",
+    "ContextError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Noul",
+    "NoulAnswer",
+    "Prefix",
+    "Score",
+    "ScoreAnswer",
+    "UmbelError",
+    "UnsupportedError",
+    "load",
+]

@@ -1,0 +1,1 @@
+"""What `umbel verify` and `umbel bench` measure."""

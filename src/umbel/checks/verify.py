@@ -1,0 +1,125 @@
+"""Checks each claim of the same-bits promise on seeded random paths."""
+
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from umbel.checks import oracle
+from umbel.decisions.questions import Choice, Noul
+from umbel.model import Model
+from umbel.ops import _native
+from umbel.ops.interface import Floats
+from umbel.ops.native import NativeOps
+
+# The largest difference that counts as rounding, as a share of the largest logit.
+ROUNDING = {"fp32": 1e-4, "bf16": 0.1}
+STEM_TOKENS = 70  # past one page of keys
+BRANCH_TOKENS = (1, 2, 7, 13)
+
+
+@dataclass(frozen=True)
+class Check:
+    claim: str
+    status: str  # ok, skipped or FAILED
+    detail: str
+
+
+def compare(claim: str, found: Floats, expected: Floats, tolerance: float | None = None) -> Check:
+    """Without a tolerance, only equal bytes pass."""
+    if not np.isfinite(found).all():
+        return Check(claim, "FAILED", "the result is not finite")
+    if found.tobytes() == expected.tobytes():
+        return Check(claim, "ok", "same bits")
+    difference = float(np.abs(found - expected).max())
+    close = tolerance is not None and difference <= tolerance * float(np.abs(expected).max())
+    return Check(claim, "ok" if close else "FAILED", f"largest difference {difference:.1e}")
+
+
+def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterator[Check]:
+    draw, ops = random.Random(seed), model._engine.decoder.ops
+    ids = range(model.vocab_size)
+    stem = draw.choices(ids, k=max(2, min(STEM_TOKENS, model.context_length - max(BRANCH_TOKENS))))
+    branches = [draw.choices(ids, k=length) for length in BRANCH_TOKENS]
+    branches.append([*branches[-1][:5], *draw.choices(ids, k=3)])  # a second level
+    paths = [stem + branch for branch in branches]
+    alone = np.concatenate([_cold(model, [path]) for path in paths])
+    tolerance = None if isinstance(ops, NativeOps) else ROUNDING[model.precision]
+
+    for claim, logits in _rearrangements(model, stem, branches, draw):
+        yield compare(claim, logits, alone, tolerance)
+    threads = 1 if ops.threads > 1 else 3
+    yield compare(f"on {threads} thread(s), not {ops.threads}", load_again(threads=threads).logits(paths), alone, tolerance)
+    if isinstance(ops, NativeOps) and model.precision == "fp32":
+        yield from _instruction_sets(model, ops, paths[-1])
+    yield _questions(model, tolerance)
+
+    changed = [[(path[0] + 1) % model.vocab_size, *path[1:]] for path in paths]
+    noticed = compare("", _cold(model, changed), alone).status == "FAILED"
+    yield Check("control: another first token is noticed", "ok" if noticed else "FAILED", "the bits must differ")
+    yield _against_transformers(model, paths, alone)
+
+
+def _cold(model: Model, paths: list[list[int]]) -> Floats:
+    model.clear_cache()
+    return model.logits(paths)
+
+
+def _rearrangements(
+    model: Model, stem: list[int], branches: list[list[int]], draw: random.Random
+) -> Iterator[tuple[str, Floats]]:
+    paths = [stem + branch for branch in branches]
+    yield "among siblings", _cold(model, paths)
+    hits = model.stats.cache_hits
+    logits = model.logits(paths)
+    yield "cached", logits if model.stats.cache_hits > hits else np.full_like(logits, np.nan)
+    yield "reordered and duplicated", _cold(model, paths[::-1] + paths)[len(paths) - 1 :: -1]
+    cut = draw.randrange(1, len(stem))
+    yield "split elsewhere", model.logits([path[cut:] for path in paths], model.read(stem[:cut]))
+
+    model.clear_cache()
+    prefix = model.read(stem[:1])
+    for start, stop in pairwise(sorted({1, len(stem), *(draw.randrange(1, len(stem)) for _ in range(5))})):
+        prefix = prefix.extend(stem[start:stop])
+    yield "appended in pieces", model.logits(branches, prefix)
+    with ThreadPoolExecutor(len(branches)) as pool:
+        yield "under concurrent load", np.concatenate(list(pool.map(lambda b: model.logits([b], prefix), branches)))
+
+    engine = model._engine
+    usual, engine.most_rows = engine.most_rows, 17
+    try:
+        logits = _cold(model, paths)
+    finally:
+        engine.most_rows = usual
+    yield "in small chunks", logits
+
+
+def _instruction_sets(model: Model, ops: NativeOps, path: list[int]) -> Iterator[Check]:
+    for name in _native.instruction_sets():
+        if name != ops.name:
+            tokens = path[:3] if name == "generic" else path  # it can be a hundred times slower
+            other = Model(model._folder, NativeOps(model.precision, ops.threads, name), 0)
+            yield compare(f"on {name}, not {ops.name}", other.logits([tokens]), _cold(model, [tokens]))
+
+
+def _questions(model: Model, tolerance: float | None) -> Check:
+    claim, state = "an answer with other questions and order", "The parcel came late and the box was wet."
+    if model._tokenizer_json is None:
+        return Check(claim, "skipped", "the model has no tokenizer")
+    options = ["delivery", "price", "quality"]
+    alone = model.ask(state, {"a": Choice("What is it about?", options)})["a"]
+    among = model.ask(state, {"b": Noul("Was it late?"), "c": Choice("What is it about?", options[::-1])})["c"]
+    found, expected = (np.array([answer.probabilities[name] for name in options]) for answer in (among, alone))
+    return compare(claim, found, expected, tolerance)
+
+
+def _against_transformers(model: Model, paths: list[list[int]], alone: Floats) -> Check:
+    claim = "agrees with transformers in fp32"
+    if not oracle.installed():
+        return Check(claim, "skipped", oracle.MISSING)
+    reference = oracle.Oracle(model._folder.path)
+    expected = np.concatenate([reference.separate([path]) for path in paths])
+    return compare(claim, alone, expected, ROUNDING[model.precision])

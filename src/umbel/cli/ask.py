@@ -1,0 +1,36 @@
+"""`umbel ask`"""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from umbel.cli.bars import render
+from umbel.cli.options import add_command, load_model
+from umbel.cli.request import add_request_options, questions_of, read_request, state_of
+from umbel.decisions.wire import response_body
+
+EXAMPLES = """examples:
+  umbel ask --file ticket.txt --noul "Does this need a reply today?"
+  umbel ask --state "I was charged twice." --choice "team=Who owns it?" "billing=charges, refunds" tech
+  umbel ask --file review.txt --score "How upset is the writer?" calm annoyed furious --json
+  umbel ask request.json
+"""
+
+
+def register(commands: Any) -> None:
+    parser = add_command(commands, "ask", "answer questions about a text or a JSON state", run, EXAMPLES)
+    add_request_options(parser)
+    parser.add_argument("--json", action="store_true", help="print a System One response instead of bars")
+
+
+def run(options: argparse.Namespace) -> int:
+    request = read_request(options)
+    questions, state = questions_of(options, request), state_of(options, request)
+    model = load_model(options)
+    answers = model.ask(state, questions)
+    if options.json:
+        print(json.dumps(response_body(model.name, model.fingerprint, answers)))
+    else:
+        print(render(questions, answers, unicode="utf" in (sys.stdout.encoding or "").lower()))
+    return 0

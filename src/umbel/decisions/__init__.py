@@ -1,0 +1,1 @@
+"""Questions become a prompt tree, a read-out, and answers."""

@@ -1,0 +1,52 @@
+"""Requests and responses as JSON."""
+
+import json
+from collections import Counter
+from typing import Any, NoReturn
+
+from umbel.decisions.answers import Answers
+from umbel.errors import InputError
+
+
+def parse_json(text: str, source: str) -> Any:
+    """Strict where Python is lenient: a repeated key would lose a question or an option silently."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        if len(values) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"{source}: duplicate key {key!r}; question ids, option names and fields must be unique")
+        return values
+
+    def refuse(constant: str) -> NoReturn:
+        raise InputError(f"{source}: {constant} is not valid JSON")
+
+    try:
+        return json.loads(text, object_pairs_hook=unique, parse_constant=refuse)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{source}: the JSON is nested too deeply") from None
+    except InputError:
+        raise
+    except ValueError as error:  # a number with thousands of digits
+        raise InputError(f"{source}: {error}") from None
+
+
+def check_request(request: object) -> dict[str, Any]:
+    """Unknown keys are ignored, but images are not: the answer would be blind."""
+    if not isinstance(request, dict):
+        raise InputError('a request must be a JSON object with "state" and "questions"')
+    for key in ("assets", "images"):
+        if request.get(key):
+            raise InputError(f"the request has {key!r}, but images are not supported")
+    return request
+
+
+def response_body(model: str, fingerprint: str, answers: Answers) -> dict[str, Any]:
+    return {
+        "model": model,
+        "answers": {name: {"type": answer.type, **vars(answer)} for name, answer in answers.items()},
+        "usage": {"input_tokens": answers.input_tokens, "output_tokens": 0},
+        "x_fingerprint": fingerprint,
+    }

@@ -1,0 +1,155 @@
+"""`umbel.load` and the model that it returns."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from umbel.arguments import whole_number
+from umbel.decisions.answers import Answers
+from umbel.decisions.content import Content
+from umbel.decisions.decider import Decider
+from umbel.decisions.prompts import Prompts
+from umbel.decisions.questions import Questions
+from umbel.engine.engine import Branch, Engine, Job
+from umbel.engine.paths import jobs_for
+from umbel.engine.prefix import Prefix, snapshot_of
+from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.models.folder import Folder
+from umbel.models.loader import load_decoder
+from umbel.ops import open_ops
+from umbel.ops.interface import Floats, Ops
+from umbel.text.chat import read_frame
+from umbel.text.tokenizer import Tokenizer
+from umbel.tree.ids import Ids, checked_ids
+from umbel.version import VERSION
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_CACHE_BYTES = 2 << 30
+MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the model was loaded; `cache_entries` and `cache_bytes` are the cache's size now."""
+
+    computed_tokens: int
+    reused_tokens: int
+    cache_hits: int
+    cache_misses: int
+    cache_evictions: int
+    cache_entries: int
+    cache_bytes: int
+
+
+class Model:
+    """Made by `umbel.load`. Any number of threads may use it at once."""
+
+    def __init__(self, folder: Folder, ops: Ops, cache_bytes: int) -> None:
+        decoder, identity = load_decoder(folder, ops)
+        self._folder = folder
+        self._engine = Engine(decoder, cache_bytes)
+        self._tokenizer_json = folder.text("tokenizer.json")
+        self._frame = read_frame(folder)
+        self.name = folder.name
+        self.precision = ops.precision
+        self.vocab_size = decoder.vocabulary
+        self.context_length = decoder.context
+        parts = VERSION, identity, ops.arithmetic, *self._frame, self._tokenizer_json or ""
+        self.fingerprint = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+    def __repr__(self) -> str:
+        return f"<umbel.Model {self.name} {self.precision}>"
+
+    def ask(self, state: Content, questions: Questions) -> Answers:
+        """Reads `state` (text or JSON) once and answers each question as if it were the only one."""
+        return self._decider.ask(state, questions)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of plain text. No control token is added, and none that the text spells is taken for one."""
+        if not isinstance(text, str):
+            raise InputError(f"expected text, not {type(text).__name__}")
+        return self._tokenizer.text(text)
+
+    def read(self, ids: Sequence[int]) -> Prefix:
+        """Runs `ids` once, so that any number of branches can go on from them."""
+        return Prefix(self._engine, self._engine.run([Job(checked_ids(ids, self.vocab_size))])[0].snapshot)
+
+    def logits(self, paths: Iterable[Sequence[int]], prefix: Prefix | None = None) -> Floats:
+        """[paths, vocabulary]: the logits after each path's last token. Shared tokens are computed once."""
+        runs = self._checked_paths(paths)
+        if prefix is not None:
+            start = snapshot_of(prefix, self._engine)
+            job = Job(start.ids, [Branch(run) for run in runs], start)
+            return self._engine.all_logits(self._engine.run([job])[0].rows)
+        jobs, order = jobs_for(runs)
+        rows = [row for outcome in self._engine.run(jobs) for row in outcome.rows]
+        return self._engine.all_logits([rows[index] for index in np.argsort(order)])
+
+    @property
+    def stats(self) -> Stats:
+        cache = self._engine.cache.stats
+        return Stats(
+            computed_tokens=self._engine.computed_tokens,
+            reused_tokens=cache.reused_tokens,
+            cache_hits=cache.hits,
+            cache_misses=cache.misses,
+            cache_evictions=cache.evictions,
+            cache_entries=cache.entries,
+            cache_bytes=cache.bytes,
+        )
+
+    def clear_cache(self) -> None:
+        """Frees the prefix cache. No answer changes."""
+        self._engine.cache.clear()
+
+    def _checked_paths(self, paths: Iterable[Sequence[int]]) -> list[Ids]:
+        if not isinstance(paths, Iterable) or isinstance(paths, str):
+            raise InputError(f"expected a list of lists of token ids, not {type(paths).__name__}")
+        runs = []
+        for index, path in enumerate(paths):
+            try:
+                runs.append(checked_ids(path, self.vocab_size))
+            except InputError as error:
+                raise InputError(f"path {index}: {error}") from None
+        return runs
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if self._tokenizer_json is None:
+            raise ModelError(f"{self.name} has no tokenizer.json, so it takes token ids only")
+        return Tokenizer(self._tokenizer_json)
+
+    @cached_property
+    def _decider(self) -> Decider:
+        return Decider(self._engine, Prompts(self._tokenizer, self._frame, self.vocab_size))
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    precision: str = "fp32",
+    revision: str | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    cache_bytes: int = DEFAULT_CACHE_BYTES,
+) -> Model:
+    """Loads a model by its name on the Hugging Face hub, or from a folder.
+
+    `precision` is `fp32` or `bf16`. `device` is `cpu` for the native kernels; `torch` or a torch device such as
+    `cuda` needs the `torch` extra. `threads` defaults to the cores that this process may use. `cache_bytes` bounds
+    the prefix cache, and 0 turns it off. Adapters are not supported: merge one into its base model first.
+    """
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise InputError(f"model must be a hub name or a folder, not {model!r}")
+    if adapter is not None:
+        raise UnsupportedError("adapters are not supported; merge the adapter into its base model and load that")
+    if threads is not None:
+        threads = whole_number("threads", threads, 1, MOST_THREADS)
+    cache_bytes = whole_number("cache_bytes", cache_bytes, 0)
+    ops = open_ops(device, precision, threads)
+    return Model(Folder(model, revision), ops, cache_bytes)

@@ -1,0 +1,62 @@
+"""Text files as people save them."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from umbel.errors import InputError
+
+MOST_BYTES = 64 << 20
+MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def source_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_bytes(path: str) -> bytes:
+    """A file, or standard input for `-`."""
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(MOST_BYTES + 1)
+        else:
+            with Path(path).open("rb") as file:
+                data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {source_name(path)}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{source_name(path)} is larger than the limit of {MOST_BYTES >> 20} MiB")
+    return data
+
+
+def read_text(path: str) -> str:
+    return decode(read_bytes(path), source_name(path))
+
+
+def decode(data: bytes, source: str) -> str:
+    """UTF-8, UTF-16, UTF-32 with a mark, or Windows-1252. Every kind of line end becomes a newline."""
+    if data.startswith((b"%PDF-", b"PK\x03\x04")):
+        raise InputError(f"{source} is a PDF, Office or zip file; save it as plain text first")
+    encoding = next((name for mark, name in MARKS if data.startswith(mark)), None) or _unmarked_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{source} holds NUL bytes, so it is not a text file")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unmarked_encoding(data: bytes) -> str:
+    even, odd = data[::2].count(0), data[1::2].count(0)
+    if max(even, odd) > len(data) // 4 and not min(even, odd):
+        return "utf-16-be" if even else "utf-16-le"
+    valid = data.decode(errors="ignore")
+    # Damaged UTF-8 still has some whole multi-byte letters; guessing Windows-1252 would garble them.
+    return "cp1252" if valid.isascii() and len(valid) < len(data) else "utf-8"
