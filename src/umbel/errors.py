@@ -12,13 +12,15 @@ class InputError(UmbelError, ValueError):
 class ContextError(InputError):
     """A path longer than the model's context. Nothing is ever cut to fit."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(tokens, limit)
+    def __init__(self, tokens: int, limit: int, estimated: bool = False) -> None:
+        super().__init__(tokens, limit, estimated)
         self.tokens = tokens
         self.limit = limit
+        self.estimated = estimated  # a text far above the limit is not tokenised whole
 
     def __str__(self) -> str:
-        return f"the input needs {self.tokens:,} tokens but the limit is {self.limit:,}; shorten it"
+        about = "about " if self.estimated else ""
+        return f"the input needs {about}{self.tokens:,} tokens but the limit is {self.limit:,}; shorten it"
 
 
 class ModelError(UmbelError):

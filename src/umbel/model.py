@@ -105,6 +105,8 @@ class Model:
     def clear_cache(self) -> None:
         """Frees the prefix cache. No answer changes."""
         self._engine.cache.clear()
+        if "_decider" in vars(self):
+            self._decider.forget()
 
     def _checked_paths(self, paths: Iterable[Sequence[int]]) -> list[Ids]:
         if not isinstance(paths, Iterable) or isinstance(paths, str):
@@ -121,11 +123,11 @@ class Model:
     def _tokenizer(self) -> Tokenizer:
         if self._tokenizer_json is None:
             raise ModelError(f"{self.name} has no tokenizer.json, so it takes token ids only")
-        return Tokenizer(self._tokenizer_json)
+        return Tokenizer(self._tokenizer_json, self.vocab_size)
 
     @cached_property
     def _decider(self) -> Decider:
-        return Decider(self._engine, Prompts(self._tokenizer, self._frame, self.vocab_size))
+        return Decider(self._engine, Prompts(self._tokenizer, self._frame, self.context_length))
 
 
 def load(

@@ -5,15 +5,18 @@ from typing import Any
 
 import tokenizers
 
-from umbel.errors import InputError, ModelError
+from umbel.errors import ContextError, InputError, ModelError
+
+SAMPLE_LETTERS = 1 << 17
 
 
 class Tokenizer:
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, vocabulary: int) -> None:
         try:
             self._markup = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises no narrower type
             raise ModelError(f"tokenizer.json cannot be read: {error}") from error
+        self._vocabulary = vocabulary
         self._markup.no_truncation()
         self._markup.no_padding()
         # Chat models also mark up with added tokens that are not flagged special (<think>), so text gets none.
@@ -30,10 +33,26 @@ class Tokenizer:
         self._control = {token for token, entry in added.items() if entry.special and "unk" not in entry.content.lower()}
 
     def markup(self, text: str) -> list[int]:
-        return list(self._markup.encode(text, add_special_tokens=False).ids)
+        return self._known(self._markup.encode(text, add_special_tokens=False).ids)
 
-    def text(self, text: str) -> list[int]:
-        """Ids that continue a prompt: no start token or leading space is added."""
+    def text(self, text: str, limit: int | None = None) -> list[int]:
+        """Ids that continue a prompt: no start token or leading space is added.
+
+        Tokenising takes a hundred times the text's memory, so a text far above `limit` tokens is refused early.
+        """
+        letters = SAMPLE_LETTERS
+        while limit is not None and letters < len(text):
+            if (count := len(self._text_ids(text[:letters]))) > limit + 256:
+                raise ContextError(count * len(text) // letters, limit, estimated=True)
+            letters *= 2
+        return self._known(self._text_ids(text))
+
+    def _known(self, ids: list[int]) -> list[int]:
+        if max(ids, default=0) >= self._vocabulary:
+            raise ModelError(f"the tokenizer gives id {max(ids)}, but the model has only {self._vocabulary} tokens")
+        return ids
+
+    def _text_ids(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
