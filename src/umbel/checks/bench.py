@@ -78,9 +78,13 @@ def _peer_ways(peer: oracle.Oracle, model: Model, prefix: list[int], branches: l
     batch = [prefix + branch for branch in branches][: max(1, PEER_BATCH_TOKENS // len(prefix + branches[0]))]
     cache, precision = peer.read(prefix), model.precision
     ways = {
-        "transformers, separate prompts": Way(precision, lambda: peer.separate(batch), None, len(branches) / len(batch)),
+        "transformers, separate prompts": Way(
+            precision, lambda: peer.separate(batch), None, len(branches) / len(batch)
+        ),
         "transformers, copied cache": Way(
-            precision, lambda: peer.copied_cache(peer.read(prefix), branches), lambda: peer.copied_cache(cache, branches)
+            precision,
+            lambda: peer.copied_cache(peer.read(prefix), branches),
+            lambda: peer.copied_cache(cache, branches),
         ),
     }
     mixers = [block.mixer for block in model._engine.decoder.blocks]

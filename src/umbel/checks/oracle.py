@@ -50,7 +50,7 @@ class Oracle:
             with torch.inference_mode():
                 copies = copy.deepcopy(cache)
                 copies.reorder_cache(torch.zeros(len(batch), dtype=torch.long))
-            results.append(self._run(batch, past_key_values=copies, use_cache=True).logits[:, -1])
+            results.append(self._run(batch, cache=copies, use_cache=True).logits[:, -1])
         logits: Floats = torch.cat(results).float().numpy()
         return logits
 
@@ -58,7 +58,9 @@ class Oracle:
         """One sequence in which a mask keeps the branches apart. With `cache`, the prefix is not run again."""
         torch, runs = self._torch, [prefix, *branches]
         owner = torch.tensor([index for index, run in enumerate(runs) for _ in run])
-        depth = torch.tensor([i + (len(prefix) if index else 0) for index, run in enumerate(runs) for i in range(len(run))])
+        depth = torch.tensor(
+            [i + (len(prefix) if index else 0) for index, run in enumerate(runs) for i in range(len(run))]
+        )
         skip = 0 if cache is None else len(prefix)
         visible = ((owner[skip:, None] == owner) | (owner == 0)) & (depth[skip:, None] >= depth)
         output = self._run(
@@ -66,7 +68,7 @@ class Oracle:
             torch.tensor([len(run) for run in runs]).cumsum(0)[1:] - 1 - skip,
             attention_mask=visible[None, None],
             position_ids=depth[None, skip:],
-            past_key_values=copy.deepcopy(cache),
+            cache=copy.deepcopy(cache),
             use_cache=cache is not None,
         )
         logits: Floats = output.logits[0].float().numpy()

@@ -52,7 +52,9 @@ def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterato
     for claim, logits in _rearrangements(model, stem, branches, draw):
         yield compare(claim, logits, alone, tolerance)
     threads = 1 if ops.threads > 1 else 3
-    yield compare(f"on {threads} thread(s), not {ops.threads}", load_again(threads=threads).logits(paths), alone, tolerance)
+    yield compare(
+        f"on {threads} thread(s), not {ops.threads}", load_again(threads=threads).logits(paths), alone, tolerance
+    )
     if isinstance(ops, NativeOps) and model.precision == "fp32":
         yield from _instruction_sets(model, ops, paths[-1])
     yield _questions(model, tolerance)

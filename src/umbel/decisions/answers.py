@@ -60,7 +60,10 @@ def answer(question: Question, probabilities: Sequence[float]) -> Answer:
         min(count - 1.0, math.fsum(level * p for level, p in enumerate(probabilities))),
         _clamped(1 - spread / even_spread) if count > 1 else 1.0,
         {str(level): p for level, p in enumerate(probabilities)},
-        {str(i): as_text(level) if isinstance(level, int | float) else level for i, level in enumerate(question.criteria)},
+        {
+            str(i): as_text(level) if isinstance(level, int | float) else level
+            for i, level in enumerate(question.criteria)
+        },
     )
 
 

@@ -18,6 +18,7 @@ from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids
 
 MOST_PRIORS = 4096
+PRIOR_WEIGHT = 0.5  # chosen on training data: the whole prior overcorrects
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,8 @@ class Inquiry:
 
 
 class Decider:
-    """A question's *prior* is its answer about no state at all. Dividing by it removes the model's liking for some
-    options. It depends on the question alone, so remembering it changes no bit."""
+    """A question's *prior* is its answer about no state at all. Discounting by it offsets the model's liking for
+    some options. It depends on the question alone, so remembering it changes no bit."""
 
     def __init__(self, engine: Engine, prompts: Prompts) -> None:
         self.engine, self.prompts = engine, prompts
@@ -71,7 +72,7 @@ class Decider:
         answers = Answers(input_tokens=inquiry.input_tokens)
         for name, readout in inquiry.readouts.items():
             prior = priors[readout.digest] if readout.wants_prior else [0.0] * readout.count
-            corrected = [score - bias for score, bias in zip(scores[name], prior, strict=True)]
+            corrected = [score - PRIOR_WEIGHT * bias for score, bias in zip(scores[name], prior, strict=True)]
             answers[name] = answer(inquiry.questions[name], softmax(corrected))
         return answers
 

@@ -42,7 +42,9 @@ class Choice:
         if uses > 1:
             raise InputError(f"duplicate option name {name!r}")
         object.__setattr__(self, "instructions", instructions)
-        object.__setattr__(self, "criteria", dict(criteria) if isinstance(criteria, Mapping) else dict.fromkeys(criteria))
+        object.__setattr__(
+            self, "criteria", dict(criteria) if isinstance(criteria, Mapping) else dict.fromkeys(criteria)
+        )
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def usable_cores(system: Path = Path("/")) -> int:
 def _quotas(system: Path) -> Iterator[float]:
     """CPU quotas, in cores, of this process's control group and those above it (versions 1 and 2)."""
     groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(system / "proc/self/cgroup").splitlines()}
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
         new, old = system / "sys/fs/cgroup" / group, system / "sys/fs/cgroup/cpu" / group
         text = _read(new / "cpu.max") or f"{_read(old / 'cpu.cfs_quota_us')} {_read(old / 'cpu.cfs_period_us')}"
         with suppress(ValueError):  # "max", or no such files

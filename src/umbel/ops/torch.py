@@ -127,7 +127,15 @@ class TorchOps:
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, layout: Plan, incoming: Incoming, head_dim: int, scale: float, window: int
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layout: Plan,
+        incoming: Incoming,
+        head_dim: int,
+        scale: float,
+        window: int,
     ) -> Mixed:
         def heads(*tensors: Tensor) -> Iterator[Tensor]:
             return (x.unflatten(1, (-1, head_dim)).transpose(0, 1)[None] for x in tensors)

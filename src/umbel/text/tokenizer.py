@@ -30,7 +30,9 @@ class Tokenizer:
             if getattr(pipeline, step) is not None:
                 setattr(self._text, step, getattr(pipeline, step))
         added = self._markup.get_added_tokens_decoder()
-        self._control = {token for token, entry in added.items() if entry.special and "unk" not in entry.content.lower()}
+        self._control = {
+            token for token, entry in added.items() if entry.special and "unk" not in entry.content.lower()
+        }
 
     def markup(self, text: str) -> list[int]:
         return self._known(self._markup.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,42 @@
+import functools
+import shutil
+
+import pytest
+import transformers
+
+import umbel
+from helpers import SMALL
+from tiny import CONFIGS, write_model
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=CONFIGS)
+def family_folder(request, folder_of):
+    return folder_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def folder(folder_of):
+    return folder_of("llama")
+
+
+@pytest.fixture
+def own_folder(folder, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.fixture
+def model(folder):
+    return umbel.load(folder)
+
+
+@pytest.fixture(scope="session")
+def small():
+    return umbel.load(SMALL)

@@ -1,0 +1,34 @@
+import numpy as np
+
+from umbel.ops import _native
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSTRUCTION_SETS = _native.instruction_sets()
+
+
+def same_bits(a, b):
+    a, b = np.asarray(a), np.asarray(b)
+    return a.shape == b.shape and np.isfinite(a).all() and a.tobytes() == b.tobytes()
+
+
+def tokens(draw, count, vocabulary=384):
+    return draw.choices(range(3, vocabulary), k=count)
+
+
+def random_paths(draw, count=9, vocabulary=384, lengths=(1, 2, 3, 15, 16, 17, 63, 64, 65)):
+    """A forest: each path goes on from a random point of an earlier one."""
+    paths = [[]]
+    for _ in range(count):
+        earlier = draw.choice(paths)
+        paths.append(earlier[: draw.randint(0, len(earlier))] + tokens(draw, draw.choice(lengths), vocabulary))
+    return paths[1:]
+
+
+def alone(model, paths):
+    """Each path by itself, from an empty cache."""
+    rows = []
+    for path in paths:
+        model.clear_cache()
+        rows.append(model.logits([path])[0])
+    model.clear_cache()
+    return np.array(rows)
