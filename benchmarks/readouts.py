@@ -69,10 +69,13 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--split", default="dev")
     parser.add_argument("--shipped", action="store_true", help="time `model.ask` instead, and compare bf16 with it")
+    parser.add_argument("--task", action="append", choices=ROWS, help="may be repeated (default: all)")
+    parser.add_argument("--most-rows", type=int, default=100)
     options = parser.parse_args()
     for name in options.models:
         model = umbel.load(name)
-        for task, count in ROWS.items():
+        for task in options.task or ROWS:
+            count = min(ROWS[task], options.most_rows)
             rows = read_rows(options.data / task, options.split, count)
             lines = shipped(model, rows) if options.shipped else compared(model, rows, task not in SLOW_TO_ROTATE)
             for line in lines:

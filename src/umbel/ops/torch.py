@@ -114,7 +114,7 @@ class TorchOps:
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, group: int | None = None) -> Tensor:
         groups = x.unflatten(1, (-1, group or len(weight)))
         normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + epsilon)
-        return normed.flatten(1) * weight.repeat(x.shape[1] // len(weight))
+        return torch.mul(normed.flatten(1), weight.repeat(x.shape[1] // len(weight)))
 
     def log_softmax(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)

@@ -34,7 +34,7 @@ def checked_ids(ids: object, vocabulary: int) -> Ids:
         raise InputError(f"{expected}, not {found}")
     if array.dtype.kind not in "iu" and not all(type(token) is int for token in array):
         raise InputError(f"{expected}, not {array.dtype.name} values")
-    outside = np.flatnonzero((array < 0) | (array >= vocabulary)) if len(array) else ()
+    outside = np.flatnonzero((array < 0) | (array >= vocabulary)) if len(array) else NO_IDS
     if len(outside):
         at = outside[0]
         raise InputError(f"token id {array[at]} at index {at} is outside the vocabulary (0 to {vocabulary - 1})")
