@@ -28,11 +28,16 @@ def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
+def forget_peak() -> float:
+    """Returns the megabytes in use, from which the peak starts again."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
 def measure_here(name: str, branches: int) -> dict[str, float]:
     model, contract = umbel.load(name), WORKLOADS["contract"]
     prefix, runs = Workload(contract.prefix, branches, contract.length).tokens(model.vocab_size)
-    loaded = megabytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
+    loaded = forget_peak()
     held = model.read(prefix)
     times = []
     for _ in range(2):

@@ -6,7 +6,7 @@ import transformers
 
 import umbel
 from helpers import SMALL
-from tiny import CONFIGS, write_model
+from tiny import FAMILIES, HYBRIDS, write_model
 
 transformers.logging.disable_progress_bar()
 
@@ -16,8 +16,13 @@ def folder_of(tmp_path_factory):
     return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.fixture(params=CONFIGS)
+@pytest.fixture(params=FAMILIES)
 def family_folder(request, folder_of):
+    return folder_of(request.param)
+
+
+@pytest.fixture(params=HYBRIDS)
+def hybrid_folder(request, folder_of):
     return folder_of(request.param)
 
 

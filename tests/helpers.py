@@ -11,6 +11,10 @@ def same_bits(a, b):
     return a.shape == b.shape and np.isfinite(a).all() and a.tobytes() == b.tobytes()
 
 
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
 def tokens(draw, count, vocabulary=384):
     return draw.choices(range(3, vocabulary), k=count)
 
@@ -22,6 +26,13 @@ def random_paths(draw, count=9, vocabulary=384, lengths=(1, 2, 3, 15, 16, 17, 63
         earlier = draw.choice(paths)
         paths.append(earlier[: draw.randint(0, len(earlier))] + tokens(draw, draw.choice(lengths), vocabulary))
     return paths[1:]
+
+
+def computed(model, action):
+    """How many tokens `action` computes."""
+    before = model.stats.computed_tokens
+    action()
+    return model.stats.computed_tokens - before
 
 
 def alone(model, paths):

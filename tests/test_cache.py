@@ -4,14 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import umbel
-from helpers import SMALL, alone, same_bits, tokens
+from helpers import SMALL, alone, computed, same_bits, tokens
 
 QUESTIONS = {"late": umbel.Noul("Is it late?"), "what": umbel.Choice("What came?", ["a parcel", "a letter"])}
 STATE = "a parcel came today " * 40
 
 
 def test_cold_warm_evicted_and_off_give_the_same_answers(family_folder):
-    model = umbel.load(family_folder, cache_bytes=1 << 20)
+    model = umbel.load(family_folder, cache_bytes=1 << 19)
     stem = len(model._decider.prompts.stem(STATE))
     cold, before = model.ask(STATE, QUESTIONS), model.stats
     assert before.cache_hits == 0
@@ -81,3 +81,37 @@ def test_threads_that_evict_each_other(family_folder):
     with ThreadPoolExecutor(8) as pool:
         assert same_bits(list(pool.map(lambda path: model.logits([path])[0], paths)), expected)
     assert model.stats.cache_evictions and model.stats.cache_bytes <= 400_000
+
+
+@pytest.mark.parametrize(("shared", "replayed"), [(1, 1), (255, 255), (256, 0), (257, 1), (600, 88), (700, 0)])
+def test_a_hybrid_replays_from_the_nearest_checkpoint_and_then_from_the_branch_point(hybrid_folder, shared, replayed):
+    model, stored = umbel.load(hybrid_folder), tokens(random.Random(3), 700)
+    first, second = ([*stored[:shared], token, 5, 6] for token in (0, 1))
+    expected = alone(model, [first, second])
+    model.read(stored)
+    assert computed(model, lambda: model.read(first)) == replayed + 3
+    assert computed(model, lambda: model.read(second)) == 3
+    assert same_bits(model.logits([first, second]), expected)
+
+
+def test_stems_that_part_in_one_pass_leave_a_checkpoint(hybrid_folder):
+    model, shared = umbel.load(hybrid_folder), tokens(random.Random(4), 100)
+    model.generate([[*shared, 3], [*shared, 4]], max_tokens=1)
+    assert computed(model, lambda: model.read([*shared, 5])) == 1
+
+
+def test_checkpoints_thin_out_to_fit_the_budget(folder_of):
+    path, folder = tokens(random.Random(5), 4000), folder_of("mamba2")
+    budget = 12 * umbel.load(folder)._engine.checkpoint_bytes
+    model = umbel.load(folder, cache_bytes=budget)
+    model.read(path)
+    assert (model.stats.cache_entries, model.stats.cache_evictions) == (4, 0) and model.stats.cache_bytes <= budget
+    assert computed(model, lambda: model.read(path[:3500])) == 3500 - 3072
+
+
+def test_only_the_stem_keeps_a_state(hybrid_folder, monkeypatch):
+    model, draw, kept = umbel.load(hybrid_folder), random.Random(6), []
+    run = model._engine.decoder.run
+    monkeypatch.setattr(model._engine.decoder, "run", lambda *a: kept.append(sum(a[2].keep)) or run(*a))
+    model.logits([[first, *tokens(draw, 31)] for first in range(64)], model.read([3]))
+    assert len(kept) > 4 and max(kept) == 1

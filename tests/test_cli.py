@@ -110,6 +110,21 @@ def test_verify_passes_on_every_family(run, family_folder, device):
     assert [check for check in json.loads(out)["checks"] if check["status"] == "FAILED"] == [] and status == 0
 
 
+def test_generate_prints_what_the_library_gives(run, model):
+    flags = ["--max-tokens", "5", "--temperature", "1", "--seed", "3"]
+    expected = model.generate(["a parcel", "late"], max_tokens=5, temperature=1, seed=3, samples=2)
+    _, out, _ = run("generate", "a parcel", "late", *flags, "--samples", "2", "--json")
+    assert [json.loads(line) for line in out.splitlines()] == [
+        {"prompt": i // 2} | vars(c) for i, c in enumerate(expected)
+    ]
+    assert run("generate", *flags, stdin=b"a parcel") == (
+        0,
+        expected[0].text + "\n",
+        "umbel: stopped at --max-tokens\n",
+    )
+    assert run("generate")[0] == run("generate", "a", "--top-p", "2")[0] == 2
+
+
 def test_control_verify_fails_when_one_bit_depends_on_company(run, monkeypatch):
     norm = NativeOps.rms_norm
 

@@ -16,6 +16,10 @@ OPTIONS = {"billing": "charges, refunds", "bill": None, "tech": {"covers": ["bug
 QUESTIONS = {"n": Noul("Late?"), "c": Choice("Who?", OPTIONS), "s": Score("How bad?", ["not", "very bad", "very"])}
 
 
+def prepared(model, state, questions):
+    return model._decider.prepare(model._decider.prompts.stem(state), questions)
+
+
 def test_order_ids_and_other_questions_change_no_bit(model):
     expected, draw = model.ask(STATE, QUESTIONS), random.Random(0)
     for name, question in QUESTIONS.items():
@@ -78,9 +82,9 @@ def test_the_wire_formulas():
 @pytest.mark.parametrize("state", ["Ans", "the text ", "the text\n", ""])
 def test_no_token_merges_across_the_join(small, state):
     questions = {"a": Noul("wer me: is it?"), "b": Noul("\n\n or not?"), "c": Noul(" well?")}
-    (together,) = small._decider.prepare(state, questions).jobs
+    (together,) = prepared(small, state, questions).jobs
     for question, branch in zip(questions.values(), together.branches, strict=True):
-        (separate,) = small._decider.prepare(state, {"q": question}).jobs
+        (separate,) = prepared(small, state, {"q": question}).jobs
         assert [*separate.stem, *separate.branches[0].ids] == [*together.stem, *branch.ids]
     assert small._tokenizer.decode(together.stem.tolist()).endswith(f'"""\n{state}')
     assert small.ask(state, questions) == {k: small.ask(state, {k: q})[k] for k, q in questions.items()}
@@ -92,7 +96,7 @@ def test_text_that_spells_a_control_token_stays_text(request, which):
     (end,) = model._tokenizer.markup("<|im_end|>")
 
     def control_tokens(text):
-        job = model._decider.prepare({text: text}, {"q": Choice(text, {text: text, "z": None})}).jobs[0]
+        job = prepared(model, {text: text}, {"q": Choice(text, {text: text, "z": None})}).jobs[0]
         ids = [*job.stem.tolist(), *job.branches[0].ids.tolist()]
         assert model._tokenizer.decode(ids).count(text) == 5
         return ids.count(end)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import INSTRUCTION_SETS, same_bits
+from helpers import INSTRUCTION_SETS, normal, same_bits
 from umbel.errors import UnsupportedError
 from umbel.ops import _native
 from umbel.ops.interface import Rope
@@ -19,10 +19,6 @@ from umbel.tree.plan import Plan
 
 SETS = [*INSTRUCTION_SETS, "emulated_bf16"]
 ROWS = 13  # two tiles and one
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def chain(positions):
@@ -43,6 +39,12 @@ def row_wise_ops(ops, width):
         "silu": lambda x, _: ops.gated_linear(x, wide, narrow, "silu"),
         "gelu": lambda x, _: ops.gated_linear(x, narrow, wide, "gelu_tanh"),
         "norm": lambda x, _: ops.rms_norm(x, scale, 1e-5),
+        "centred norm": lambda x, _: ops.rms_norm(x, scale, 1e-5, offset=1),
+        "l2 norm": lambda x, _: ops.l2_norm(x, width, 1e-6, 0.5),
+        "softplus": lambda x, _: ops.gate(x, "softplus", x),
+        "experts": lambda x, _: ops.experts(
+            x, ops.split(x, 2, width - 2)[0], [ops.log_softmax, lambda x: ops.linear(x, square)], 1, False
+        ),
         "log_softmax": lambda x, _: ops.log_softmax(x),
         "rope": lambda x, positions: ops.rope(x, ops.layout(chain(positions)), rope, width),
     }

@@ -1,11 +1,9 @@
 // The Python module `umbel.ops._native`.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
-#include "key_values.h"
 #include "matrix.h"
 
 namespace umbel {
@@ -37,14 +35,14 @@ Array linear(Cpu& cpu, InputRows x, const Matrix& weight, const Matrix* up, Acti
 }
 
 // Each `group` channels are normalised apart; a weight shorter than the row repeats.
-Array rms_norm(Cpu& cpu, InputRows x, InputVector<float> weight, Index group, float epsilon) {
+Array rms_norm(Cpu& cpu, InputRows x, InputVector<float> weight, Index group, float epsilon, float offset) {
   const Rows in = view(x);
   const Index period = weight.size();
   require(group > 0 && period > 0 && period % group == 0 && in.width % period == 0, "the norm's weight does not fit the rows");
   return produce(in.count, in.width, [&](Rows out) {
     cpu.for_each_row(in.count, in.width, [&](Index row) {
       for (Index at = 0; at < in.width; at += group)
-        cpu.kernels.rms_norm(row_of(in, row) + at, weight.data() + at % period, group, epsilon, row_of(out, row) + at);
+        cpu.kernels.rms_norm(row_of(in, row) + at, weight.data() + at % period, group, epsilon, offset, row_of(out, row) + at);
     });
   });
 }
@@ -87,28 +85,9 @@ Array log_softmax(Cpu& cpu, InputRows x) {
   });
 }
 
-std::pair<Array, std::vector<KeyValues>> attention(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows q, InputRows k,
-                                                   InputRows v, Index head_dim, float scale, Index window) {
-  const nb::tuple held(incoming);
-  std::vector<const KeyValues*> origins;
-  for (nb::handle state : held) {
-    require(state.is_none() || nb::isinstance<KeyValues>(state), "an incoming state is not keys and values");
-    origins.push_back(state.is_none() ? nullptr : nb::cast<const KeyValues*>(state));
-  }
-  std::vector<KeyValues> kept;
-  Array mixed = produce(q.shape(0), q.shape(1), [&](Rows out) {
-    kept = attend(cpu, plan, origins, view(q), view(k), view(v), head_dim, scale, window, out);
-  });
-  return {mixed, std::move(kept)};
-}
-
-std::vector<std::pair<uintptr_t, Index>> storage(const KeyValues& state) {
-  std::vector<std::pair<uintptr_t, Index>> blocks;
-  for (const auto& page : state.pages) blocks.emplace_back(uintptr_t(page->buffer.data()), page->buffer.bytes());
-  return blocks;
-}
-
 }  // namespace
+
+void bind_mixers(nb::module_& module, nb::class_<Cpu>& cpu);
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model held by a daemon thread at exit is no leak
@@ -119,22 +98,15 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("sigmoid", Activation::kSigmoid)
-      .value("tanh", Activation::kTanh);
+      .value("tanh", Activation::kTanh)
+      .value("exp", Activation::kExp)
+      .value("softplus", Activation::kSoftplus)
+      .value("heavy_tail", Activation::kHeavyTail);
 
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("nbytes", &Matrix::bytes);
 
-  using Indices = const std::vector<Index>&;
-  nb::class_<Plan>(module, "Plan").def(nb::init<Indices, Indices, Indices, const std::vector<bool>&>());
-
-  nb::class_<KeyValues>(module, "KeyValues")
-      .def("cut", &KeyValues::cut)
-      .def("storage", storage)
-      .def("numbers", [](const KeyValues& state) {
-        return produce(state.depth, 2 * state.kv_heads * state.head_dim, [&](Rows out) { state.unpack(out.data); });
-      });
-
-  nb::class_<Cpu>(module, "Cpu")
-      .def(nb::init<const std::string&, int>())
+  nb::class_<Cpu> cpu(module, "Cpu");
+  cpu.def(nb::init<const std::string&, int>())
       .def("peak", &Cpu::peak, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", pack<float>, "weights"_a.noconvert(), "bias"_a.none())
       .def("pack", pack<uint16_t>, "weights"_a.noconvert(), "bias"_a.none())
@@ -144,8 +116,8 @@ NB_MODULE(_native, module) {
       .def("rope_angles", rope_angles)
       .def("rope", rope)
       .def("gate", gate, "x"_a, "activation"_a, "factor"_a.none())
-      .def("log_softmax", log_softmax)
-      .def("attention", attention);
+      .def("log_softmax", log_softmax);
+  bind_mixers(module, cpu);
 }
 
 }  // namespace umbel

@@ -3,15 +3,19 @@
 from umbel.decisions.answers import Answers, ChoiceAnswer, NoulAnswer, ScoreAnswer
 from umbel.decisions.questions import Choice, Noul, Score
 from umbel.engine.prefix import Prefix
-from umbel.errors import ContextError, InputError, ModelError, UmbelError, UnsupportedError
+from umbel.errors import AuditError, ContextError, InputError, ModelError, UmbelError, UnsupportedError
+from umbel.generation.growing import Completion, Step
 from umbel.model import Model, load
+from umbel.session import Session
 from umbel.version import VERSION
 
 __version__ = VERSION
 __all__ = [
     "Answers",
+    "AuditError",
     "Choice",
     "ChoiceAnswer",
+    "Completion",
     "ContextError",
     "InputError",
     "Model",
@@ -21,6 +25,8 @@ __all__ = [
     "Prefix",
     "Score",
     "ScoreAnswer",
+    "Session",
+    "Step",
     "UmbelError",
     "UnsupportedError",
     "load",

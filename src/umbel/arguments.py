@@ -1,6 +1,6 @@
 """Checks on plain arguments."""
 
-from numbers import Integral
+from numbers import Integral, Real
 
 from umbel.errors import InputError
 
@@ -12,3 +12,9 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     span = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
     raise InputError(f"{name} must be a whole number {span}, not {value!r}")
+
+
+def real_number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most:
+        return float(value)
+    raise InputError(f"{name} must be a number from {least:,} to {most:,}, not {value!r}")

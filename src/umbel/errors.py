@@ -29,3 +29,15 @@ class ModelError(UmbelError):
 
 class UnsupportedError(ModelError):
     """A model or setting that Umbel would not run correctly."""
+
+
+class AuditError(UmbelError):
+    """A session whose bytes differ from those of a fresh run."""
+
+    def __init__(self, layer: int, row: int) -> None:
+        super().__init__(layer, row)
+        self.layer = layer
+        self.row = row
+
+    def __str__(self) -> str:
+        return f"the session differs from a fresh run, first in layer {self.layer} at row {self.row}; reset it"

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,17 +18,23 @@ from umbel.engine.engine import Branch, Engine, Job
 from umbel.engine.paths import jobs_for
 from umbel.engine.prefix import Prefix, snapshot_of
 from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.generation.generator import Generator, Prompt
+from umbel.generation.growing import Completion, Step, gather
 from umbel.models.folder import Folder
 from umbel.models.loader import load_decoder
 from umbel.ops import open_ops
 from umbel.ops.interface import Floats, Ops
-from umbel.text.chat import read_frame
+from umbel.ops.native import NativeOps
+from umbel.session import Contents, Session, Settings
+from umbel.text.chat import read_end_tokens, read_frame
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import Ids, checked_ids
 from umbel.version import VERSION
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CACHE_BYTES = 2 << 30
+DEFAULT_CHECKPOINT_BYTES = 512 << 20
+DEFAULT_NEW_TOKENS = 128
 MOST_THREADS = 1024
 
 
@@ -54,6 +60,7 @@ class Model:
         self._engine = Engine(decoder, cache_bytes)
         self._tokenizer_json = folder.text("tokenizer.json")
         self._frame = read_frame(folder)
+        self._end_tokens = read_end_tokens(folder)
         self.name = folder.name
         self.precision = ops.precision
         self.vocab_size = decoder.vocabulary
@@ -66,7 +73,7 @@ class Model:
 
     def ask(self, state: Content, questions: Questions) -> Answers:
         """Reads `state` (text or JSON) once and answers each question as if it were the only one."""
-        return self._decider.ask(state, questions)
+        return self._decider.ask(self._decider.prompts.stem(state), questions)
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text. No control token is added, and none that the text spells is taken for one."""
@@ -88,6 +95,63 @@ class Model:
         jobs, order = jobs_for(runs)
         rows = [row for outcome in self._engine.run(jobs) for row in outcome.rows]
         return self._engine.all_logits([rows[index] for index in np.argsort(order)])
+
+    def session(
+        self, *, max_tokens: int | None = None, checkpoint_bytes: int = DEFAULT_CHECKPOINT_BYTES, audit: bool = False
+    ) -> Session:
+        """An empty document that can grow and be edited.
+
+        `max_tokens` defaults to the model's context. `checkpoint_bytes` bounds the recurrent states that a hybrid
+        model saves along the document. With `audit`, each change is also computed from scratch and compared.
+        """
+        if audit and not isinstance(self._engine.decoder.ops, NativeOps):
+            raise UnsupportedError("an audit compares bytes, so it needs the native back end (device 'cpu')")
+        limit = self.context_length
+        settings = Settings(
+            limit if max_tokens is None else whole_number("max_tokens", max_tokens, 1, limit),
+            whole_number("checkpoint_bytes", checkpoint_bytes, 0),
+            audit,
+        )
+        return Session(self._engine, lambda: self._decider, settings, Contents())
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        max_tokens: int = DEFAULT_NEW_TOKENS,
+        samples: int = 1,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        chat: bool = False,
+    ) -> list[Completion]:
+        """`samples` continuations of each prompt (text, ids or a prefix), prompt after prompt.
+
+        Temperature 0 is greedy. A prompt's i-th sample uses `seed + i`, and depends on that and its own path only.
+        With `chat`, a text is a user's message in the model's chat template.
+        """
+        steps = self._generator.stream(prompts, max_tokens, samples, temperature, top_p, seed, stop, chat)
+        return gather(steps, range(seed, seed + samples))
+
+    def stream(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        max_tokens: int = DEFAULT_NEW_TOKENS,
+        samples: int = 1,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        chat: bool = False,
+    ) -> Iterator[Step]:
+        """As `generate`, token by token. Work stops when you stop reading."""
+        return self._generator.stream(prompts, max_tokens, samples, temperature, top_p, seed, stop, chat)
+
+    def score(self, prefix: Prompt, continuations: Iterable[str | Sequence[int]], *, chat: bool = False) -> list[float]:
+        """Each continuation's log-likelihood after `prefix`, in nats. Texts are tokenised one by one."""
+        return self._generator.score(prefix, continuations, chat)
 
     @property
     def stats(self) -> Stats:
@@ -124,6 +188,11 @@ class Model:
         if self._tokenizer_json is None:
             raise ModelError(f"{self.name} has no tokenizer.json, so it takes token ids only")
         return Tokenizer(self._tokenizer_json, self.vocab_size)
+
+    @cached_property
+    def _generator(self) -> Generator:
+        has_text = self._tokenizer_json is not None
+        return Generator(self._engine, lambda: self._tokenizer, has_text, self._frame, self._end_tokens)
 
     @cached_property
     def _decider(self) -> Decider:

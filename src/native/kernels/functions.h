@@ -29,22 +29,6 @@ UMBEL_INLINE Vec logistic(Vec numerator, Vec x) {
   return numerator / (splat(1.0f) + bounded_exp(min(splat(60.0f), -x)));
 }
 
-UMBEL_INLINE Vec activate(Vec x, Activation activation) {
-  switch (activation) {
-    case Activation::kSilu:
-      return logistic(x, x);
-    case Activation::kGeluTanh:
-      return logistic(x, x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
-    case Activation::kSigmoid:
-      return logistic(splat(1.0f), x);
-    case Activation::kTanh:
-      return logistic(splat(2.0f), x + x) - splat(1.0f);
-    case Activation::kNone:
-      break;
-  }
-  return x;
-}
-
 // ln x for a normal x > 0. NaN stays NaN.
 inline double logarithm(double x) {
   if (x != x) return x;
@@ -57,6 +41,40 @@ inline double logarithm(double x) {
   double series = 0;
   UMBEL_UNROLL for (int n = 15; n > 0; n -= 2) series = series * (s * s) + 1.0 / n;
   return 2 * s * series + double(exponent) * 0.6931471805599453;
+}
+
+// ln(1 + e^x), in place. It runs on a few gates per token, so the logarithm may go lane by lane.
+__attribute__((noinline)) inline void softplus(float* lanes) {
+  const Vec x = load(lanes);
+  store(lanes, bounded_exp(min(x, -x)));
+  for (int i = 0; i < kLanes; ++i) lanes[i] = float(logarithm(1.0 + lanes[i]));
+  store(lanes, max(splat(0.0f), x) + load(lanes));
+}
+
+UMBEL_INLINE Vec activate(Vec x, Activation activation) {
+  switch (activation) {
+    case Activation::kSilu:
+      return logistic(x, x);
+    case Activation::kGeluTanh:
+      return logistic(x, x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case Activation::kSigmoid:
+      return logistic(splat(1.0f), x);
+    case Activation::kTanh:
+      return logistic(splat(2.0f), x + x) - splat(1.0f);
+    case Activation::kExp:
+      return bounded_exp(min(splat(88.0f), x));
+    case Activation::kSoftplus: {
+      float lanes[kLanes];
+      store(lanes, x);
+      softplus(lanes);
+      return load(lanes);
+    }
+    case Activation::kHeavyTail:
+      return if_less(x, splat(0.0f), splat(1.0f) / (splat(1.0f) - x), splat(1.0f) + x);
+    case Activation::kNone:
+      break;
+  }
+  return x;
 }
 
 // Exact to fp32 rounding for |angle| below about 1e8.
@@ -73,6 +91,19 @@ UMBEL_INLINE void sine_cosine(double angle, float& sine, float& cosine) {
   s *= half;
   sine = float(2 * s * c);
   cosine = float((c - s) * (c + s));
+}
+
+// For |angle| <= π, within about 3e-7.
+UMBEL_INLINE void sine_cosine(Vec angle, Vec& sine, Vec& cosine) {
+  const Vec half = angle * splat(0.5f), square = half * half, one = splat(1.0f);
+  Vec s = one, c = one;
+  UMBEL_UNROLL for (int n = 12; n > 0; n -= 2) {
+    s = fma(s * square, splat(-1.0f / (n * (n + 1))), one);
+    c = fma(c * square, splat(-1.0f / (n * (n - 1))), one);
+  }
+  s = s * half;
+  sine = (s + s) * c;
+  cosine = (c - s) * (c + s);
 }
 
 }  // namespace

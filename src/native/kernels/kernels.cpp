@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with UMBEL_SET naming it.
 #include "attention.h"
 #include "product.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 #define UMBEL_QUOTE_(name) #name
@@ -12,6 +13,9 @@ extern const Kernels UMBEL_SET = {
     .name = UMBEL_QUOTE(UMBEL_SET),
     .product = product,
     .attention = attention,
+    .scan = scan,
+    .turn = turn,
+    .convolve = convolve,
     .round_bf16 = round_bf16,
     .round_pairs = kHasPairProducts ? round_pairs : nullptr,
     .rms_norm = rms_norm,

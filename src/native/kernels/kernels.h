@@ -17,7 +17,7 @@ constexpr int kBlock = 128;                    // inputs summed in one chain bef
 constexpr int kTileRows = 6;
 constexpr int kPage = kPanel;                  // tokens in a page of keys and values
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh, kExp, kSoftplus, kHeavyTail };
 
 // Rows of floats, `stride` floats apart.
 struct Rows {
@@ -61,16 +61,49 @@ struct Attention {
   float scale;
 };
 
+// Per head and token: S ← decay · S + k ⊗ u, then out = Sᵀq + skip · v. The rule decides u.
+enum class Rule {
+  kPlain,      // u = strength · v
+  kDelta,      // u = strength · (v − decay · Sᵀk)
+  kTrapezoid,  // as kPlain, and S also gains carry · k ⊗ v of the token before
+};
+
+// A head's state is S, in an order private to the kernel set; with kTrapezoid, the last k and v follow.
+struct Scan {
+  Rule rule;
+  Rows q, k, v, out;
+  Rows decay, strength, carry;  // one column per head
+  const float* skip;            // one per head, or null
+  Index group;                  // heads that share a q and a k
+  Index key_dim, value_dim;
+  Index padded_dim;  // value_dim in whole strips
+};
+
+// Per head and token: φ ← φ + π · step · speeds, then adjacent pairs of q + bias and k + bias turn by φ.
+// A head's state is φ, in whole strips. `out` holds all heads' q, then all heads' k.
+struct Turn {
+  Rows q, k, out;
+  Rows step, speeds;  // one column per head; one per pair
+  const float *q_bias, *k_bias;
+  Index group, dim;
+};
+
 struct Kernels {
   const char* name;
   // Scratch: (kBlock + 2 · rows) · kPanel floats. `next_panel` is only a hint for prefetching.
   void (*product)(const Product&, Index first_row, Index rows, Index panel, Index next_panel, float* scratch);
   // Scratch: rows · group · (2 · padded_dim + 2 · kLanes) + kTileRows · kPage floats.
   void (*attention)(const Attention&, Index first_row, Index rows, Index kv_head, float* scratch);
+  // Both advance one head's state, in place, over consecutive tokens of a path.
+  void (*scan)(const Scan&, Index head, Index first_row, Index rows, float* state);
+  void (*turn)(const Turn&, Index head, Index first_row, Index rows, float* state);
+  // `inputs` are the rows under the taps, oldest first; `weights` is [tap][channel]; `bias` may be null.
+  void (*convolve)(const float* const* inputs, const float* weights, const float* bias, Index taps, Index width,
+                   Activation, float* out);
   void (*round_bf16)(const float* x, Index width, float* out);
   // Null unless the set multiplies bf16 pairs directly. Writes ceil(width / 2) words.
   void (*round_pairs)(const float* x, Index width, float* out);
-  void (*rms_norm)(const float* x, const float* weight, Index width, float epsilon, float* out);
+  void (*rms_norm)(const float* x, const float* weight, Index width, float epsilon, float offset, float* out);
   void (*rope_angles)(float position, const float* frequencies, Index pairs, float scale, float* out);
   void (*rope)(const float* x, const float* angles, Index pairs, Index head_dim, float* out);
   // out = activation(x) ⊙ factor; `factor` may be null.

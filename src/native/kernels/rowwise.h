@@ -19,10 +19,10 @@ UMBEL_INLINE float sum_of_squares(const float* x, Index width) {
   return sum_of_lanes(sums);
 }
 
-inline void rms_norm(const float* x, const float* weight, Index width, float epsilon, float* out) {
+inline void rms_norm(const float* x, const float* weight, Index width, float epsilon, float offset, float* out) {
   const Vec scale = splat(1.0f / __builtin_sqrtf(sum_of_squares(x, width) / float(width) + epsilon));
   for (Index i = 0; i < width; i += kLanes)
-    store(out + i, load(weight + i, width - i) * (load(x + i, width - i) * scale), width - i);
+    store(out + i, (splat(offset) + load(weight + i, width - i)) * (load(x + i, width - i) * scale), width - i);
 }
 
 // Writes `pairs` cosines, then `pairs` sines.

@@ -10,6 +10,7 @@ import numpy as np
 
 from umbel.checks import oracle
 from umbel.decisions.questions import Choice, Noul
+from umbel.errors import AuditError
 from umbel.model import Model
 from umbel.ops import _native
 from umbel.ops.interface import Floats
@@ -57,6 +58,9 @@ def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterato
     )
     if isinstance(ops, NativeOps) and model.precision == "fp32":
         yield from _instruction_sets(model, ops, paths[-1])
+    yield from _sessions(model, paths, alone, draw, tolerance)
+    if tolerance is None:  # elsewhere rounding may tip a draw
+        yield _samples(model, paths)
     yield _questions(model, tolerance)
 
     changed = [[(path[0] + 1) % model.vocab_size, *path[1:]] for path in paths]
@@ -99,6 +103,39 @@ def _rearrangements(
     yield "in small chunks", logits
 
 
+def _sessions(
+    model: Model, paths: list[list[int]], alone: Floats, draw: random.Random, tolerance: float | None
+) -> Iterator[Check]:
+    session = model.session()
+    session.update(paths[0][:-2])
+    for token in paths[0][-2:]:
+        appended = session.append([token])
+    yield compare("in a session, token by token", appended, alone[0], tolerance)
+    fork, at = session.fork(), draw.randrange(len(paths[0]))
+    fork.edit(at, at + 1, draw.choices(range(model.vocab_size), k=2))
+    fork.shorten(at + 1)
+    yield compare(
+        "in a session, edited and forked",
+        np.array([*map(fork.update, paths[-2:]), session.update(paths[1])]),
+        alone[[-2, -1, 1]],
+        tolerance,
+    )
+    if tolerance is None:
+        claim, audited = "in a session, every layer and row", model.session(audit=True)
+        try:
+            for path in (paths[0][: at + 1], paths[-1]):
+                audited.update(path)
+            yield Check(claim, "ok", "same bits")
+        except AuditError as error:
+            yield Check(claim, "FAILED", f"layer {error.layer}, row {error.row}")
+
+
+def _samples(model: Model, paths: list[list[int]]) -> Check:
+    among = model.generate(paths[:2], max_tokens=4, samples=3, temperature=1)[2]
+    (alone,) = model.generate(paths[0], max_tokens=4, temperature=1, seed=among.seed)
+    return compare("a sample among other samples", np.array(among.ids), np.array(alone.ids))
+
+
 def _instruction_sets(model: Model, ops: NativeOps, path: list[int]) -> Iterator[Check]:
     for name in _native.instruction_sets():
         if name != ops.name:
@@ -122,6 +159,8 @@ def _against_transformers(model: Model, paths: list[list[int]], alone: Floats) -
     claim = "agrees with transformers in fp32"
     if not oracle.installed():
         return Check(claim, "skipped", oracle.MISSING)
+    if "ssm_cfg" in model._folder.json("config.json"):
+        return Check(claim, "skipped", "transformers has no Mamba-3")
     reference = oracle.Oracle(model._folder.path)
     expected = np.concatenate([reference.separate([path]) for path in paths])
     return compare(claim, alone, expected, ROUNDING[model.precision])

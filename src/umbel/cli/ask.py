@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from umbel.cli.bars import render
+from umbel.cli.follow import follow, read_growing
 from umbel.cli.options import add_command, load_model
 from umbel.cli.request import add_request_options, questions_of, read_request, state_of
 from umbel.decisions.wire import response_body
@@ -15,6 +16,7 @@ EXAMPLES = """examples:
   umbel ask --state "I was charged twice." --choice "team=Who owns it?" "billing=charges, refunds" tech
   umbel ask --file review.txt --score "How upset is the writer?" calm annoyed furious --json
   umbel ask request.json
+  umbel ask --follow app.log --noul "Has the service failed?"
 """
 
 
@@ -26,7 +28,12 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     request = read_request(options)
-    questions, state = questions_of(options, request), state_of(options, request)
+    questions = questions_of(options, request)
+    if options.follow is not None:
+        read_growing(options.follow)  # a wrong path must not wait for the model
+        follow(load_model(options), options.follow, questions)
+        return 0
+    state = state_of(options, request)
     model = load_model(options)
     answers = model.ask(state, questions)
     if options.json:

@@ -24,6 +24,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     state = parser.add_mutually_exclusive_group()
     state.add_argument("--state", metavar="TEXT", help="the text to ask about")
     state.add_argument("--file", metavar="F", help="read the state from a file (.json is parsed), or - for stdin")
+    state.add_argument("--follow", metavar="F", help="like --file; print a JSON line again whenever F changes")
     group = parser.add_argument_group("questions (repeat freely; write ID=QUESTION to name one)")
     group.add_argument("--noul", action=AddQuestion, nargs=1, metavar="Q", help="a yes-or-no question")
     group.add_argument(
@@ -44,12 +45,15 @@ def read_request(options: argparse.Namespace) -> dict[str, Any]:
     return request
 
 
+def parse_state(text: str, path: str) -> Any:
+    return parse_json(text, path) if path.lower().endswith(".json") else text
+
+
 def state_of(options: argparse.Namespace, request: dict[str, Any]) -> Any:
     if options.state is not None:
         return options.state
     if options.file is not None:
-        text = read_text(options.file)
-        return parse_json(text, options.file) if options.file.lower().endswith(".json") else text
+        return parse_state(read_text(options.file), options.file)
     if "state" in request:
         return request["state"]
     if options.request is None and not sys.stdin.isatty() and (text := read_text("-")):

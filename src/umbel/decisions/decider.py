@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from umbel.decisions.answers import Answers, answer
-from umbel.decisions.content import Content
 from umbel.decisions.prompts import Prompts
 from umbel.decisions.questions import Question, Questions, read_questions
 from umbel.decisions.readout import Readout, softmax
 from umbel.engine.engine import Branch, Engine, Job
+from umbel.engine.snapshot import Snapshot
 from umbel.errors import ContextError, InputError
 from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids
@@ -45,19 +45,21 @@ class Decider:
         self._priors: OrderedDict[bytes, list[float]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def ask(self, state: Content, questions: Questions) -> Answers:
-        inquiry = self.prepare(state, questions)
+    def ask(self, stem: Ids, questions: Questions, start: Snapshot | None = None) -> Answers:
+        inquiry = self.prepare(stem, questions, start)
         return self.finish(inquiry, [outcome.rows for outcome in self.engine.run(inquiry.jobs)])
 
-    def prepare(self, state: Content, questions: Questions) -> Inquiry:
+    def prepare(self, stem: Ids, questions: Questions, start: Snapshot | None = None) -> Inquiry:
+        """`stem` comes from `prompts`. A caller that holds a point on it passes that as `start`."""
         checked = read_questions(questions)
-        stem = self.prompts.stem(state)
         readouts = {name: self._readout(name, question) for name, question in checked.items()}
         wanting = {readout.digest: readout for readout in readouts.values() if readout.wants_prior}
         with self._lock:
             priors = {digest: self._priors[digest] for digest in wanting if digest in self._priors}
         unmeasured = [readout for digest, readout in wanting.items() if digest not in priors]
-        jobs = [_job(stem, readouts.values()), *([_job(self.prompts.blank_stem, unmeasured)] if unmeasured else [])]
+        jobs = [Job(stem, _branches(readouts.values()), start)]
+        if unmeasured:
+            jobs.append(Job(self.prompts.blank_stem, _branches(unmeasured)))
         for job in jobs:
             self.engine.check(job)
         return Inquiry(checked, readouts, priors, unmeasured, jobs)
@@ -97,5 +99,5 @@ class Decider:
                 self._priors.popitem(last=False)
 
 
-def _job(stem: Ids, readouts: Iterable[Readout]) -> Job:
-    return Job(stem, [Branch(path) for readout in readouts for path in readout.paths()])
+def _branches(readouts: Iterable[Readout]) -> list[Branch]:
+    return [Branch(path) for readout in readouts for path in readout.paths()]

@@ -1,6 +1,6 @@
 """The prompt of a state and of each question. They are tokenised apart, so no token spans the join."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from umbel.decisions.content import Content, as_text
 from umbel.decisions.questions import Choice, Noul, Question
@@ -30,7 +30,10 @@ class Prompts:
 
     def stem(self, state: Content) -> Ids:
         """Ends with the state's last token, so that a state that grows only adds to it."""
-        return join(self._before, self.text(as_text(state)))
+        return self.stem_of_ids(self.text(as_text(state)))
+
+    def stem_of_ids(self, ids: Iterable[int]) -> Ids:
+        return join(self._before, ids)
 
     def turn(self, message: str, reply_start: str = "") -> Ids:
         """What follows a stem: the rest of the user's message, and the first words of the reply."""

@@ -20,10 +20,15 @@ class CacheStats:
 
 
 class PrefixCache:
-    """Least recently used snapshots under a byte budget. One cache serves one loaded model."""
+    """Least recently used snapshots under a byte budget. One cache serves one loaded model.
 
-    def __init__(self, budget: int) -> None:
+    Keys and values serve any prefix of their entry. A recurrent state serves its entry's whole path only, so a
+    hybrid's checkpoints are entries of their own.
+    """
+
+    def __init__(self, budget: int, recurrent: bool) -> None:
         self.budget = budget
+        self._recurrent = recurrent
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, Snapshot] = OrderedDict()
         self._keys: list[bytes] = []  # sorted, so a path's longest match is its neighbour
@@ -40,24 +45,37 @@ class PrefixCache:
             while self._entries:
                 self._drop(next(iter(self._entries)))
 
-    def find(self, ids: Ids) -> Snapshot:
-        """The deepest point from which `ids` can go on. At their end it has the last row."""
+    def find(self, ids: Ids) -> tuple[Snapshot, int]:
+        """The deepest point from which `ids` can go on, and how far any entry agrees with them.
+
+        A point at their end has the last row.
+        """
         with self._lock:
-            key = ids.tobytes()
-            at = bisect_left(self._keys, key)
-            neighbours = self._keys[max(0, at - 1) : at + 1]
-            if key in self._entries:
-                depth = len(ids)
-            else:
-                matches = [(shared_length(self._entries[other].ids, ids[:-1]), other) for other in neighbours]
-                depth, key = max(matches, default=(0, b""))
-            if not depth:
+            key, shared = self._longest_match(ids)
+            depth = shared
+            if self._recurrent:
+                while depth and ids[:depth].tobytes() not in self._entries:
+                    depth = self._shared_with_predecessor(ids[:depth])
+                key = ids[:depth].tobytes()
+            elif depth == len(ids) and key != ids.tobytes():
+                depth -= 1
+            if depth <= 0:
                 self._stats.misses += 1
-                return START
+                return START, shared
             self._entries.move_to_end(key)
             self._stats.hits += 1
             self._stats.reused_tokens += depth
-            return self._entries[key].cut(depth)
+            return self._entries[key].cut(depth), shared
+
+    def _longest_match(self, ids: Ids) -> tuple[bytes, int]:
+        at = bisect_left(self._keys, ids.tobytes())
+        matches = [(key, shared_length(self._entries[key].ids, ids)) for key in self._keys[max(0, at - 1) : at + 1]]
+        return max(matches, key=lambda match: match[1], default=(b"", 0))
+
+    def _shared_with_predecessor(self, ids: Ids) -> int:
+        """Every entry that is a shorter prefix of `ids` is also a prefix of the key just before theirs."""
+        at = bisect_left(self._keys, ids.tobytes())
+        return shared_length(self._entries[self._keys[at - 1]].ids, ids) if at else 0
 
     def store(self, snapshot: Snapshot) -> None:
         """A snapshot above the whole budget is not stored and evicts nothing."""

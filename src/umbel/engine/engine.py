@@ -3,20 +3,23 @@
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from umbel.engine.cache import PrefixCache
+from umbel.engine.checkpoints import measure_checkpoint, spaced_depths
 from umbel.engine.runner import ForestRun
 from umbel.engine.snapshot import START, Snapshot
 from umbel.errors import ContextError, InputError
-from umbel.models.decoder import Decoder
+from umbel.models.decoder import Decoder, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
 from umbel.tree.ids import Ids
 
-LOGITS_PER_BATCH = 4 << 20
+LOGIT_ROWS = 32  # at a time
+CHECKPOINT_SHARE = 4  # one path's spaced checkpoints take at most a quarter of the cache
 
 
 class Branch(NamedTuple):
@@ -29,6 +32,7 @@ class Job:
     stem: Ids  # the path from the very first token to where the branches part
     branches: Sequence[Branch] = ()
     start: Snapshot | None = None  # a point on the stem that the caller holds; without one, the cache is used
+    marks: Sequence[int] = ()  # with `start`: depths between it and the stem's end at which to take checkpoints
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Outcome:
     snapshot: Snapshot  # at the stem's end
     rows: list[Floats]  # of each branch
     reused_tokens: int
+    checkpoints: list[Snapshot]  # shallow to deep
 
 
 class Engine:
@@ -46,7 +51,7 @@ class Engine:
 
     def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
         self.decoder = decoder
-        self.cache = PrefixCache(cache_bytes)
+        self.cache = PrefixCache(cache_bytes, bool(decoder.recurrent_layers))
         self.computed_tokens = 0
         self._lock = threading.Lock()
 
@@ -57,44 +62,68 @@ class Engine:
         if max(lengths) > self.decoder.context:
             raise ContextError(max(lengths), self.decoder.context)
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+    @cached_property
+    def checkpoint_bytes(self) -> int:
+        return measure_checkpoint(self.decoder)
+
+    def resume(self, stem: Ids) -> tuple[Snapshot, list[int]]:
+        """Where the cache lets `stem` start, and the depths after that at which it wants checkpoints."""
+        start, shared = self.cache.find(stem) if len(stem) else (START, 0)
+        if not (self.decoder.recurrent_layers and self.cache.budget):
+            return start, []
+        most = self.cache.budget // CHECKPOINT_SHARE // self.checkpoint_bytes
+        parting = [shared] if start.depth < shared < len(stem) else []
+        return start, sorted({*parting, *spaced_depths(start.depth, len(stem), most)})
+
+    def run(self, jobs: Sequence[Job], watch: Watch | None = None) -> list[Outcome]:
         for job in jobs:
             self.check(job)
-        starts = [job.start or (self.cache.find(job.stem) if len(job.stem) else START) for job in jobs]
+        beginnings = [(job.start, job.marks) if job.start else self.resume(job.stem) for job in jobs]
         roots: dict[Node, Snapshot] = {}
         by_path: dict[bytes, Node] = {}
         stems = []
-        for job, start in zip(jobs, starts, strict=True):
-            root = by_path.setdefault(start.ids.tobytes(), Node.root(start.depth))
-            if root not in roots or start.last_row is not None:
-                roots[root] = start
-            stems.append(root.grow(job.stem[start.depth :]))
-            stems[-1].keep = True
+        for job, (start, marks) in zip(jobs, beginnings, strict=True):
+            node = by_path.setdefault(start.ids.tobytes(), Node.root(start.depth))
+            if node not in roots or start.last_row is not None:
+                roots[node] = start
+            for depth in (*marks, len(job.stem)):
+                node = node.grow(job.stem[node.end : depth])
+            stems.append(node)
+        points = [self._points(job, marks, stem) for job, (_, marks), stem in zip(jobs, beginnings, stems, strict=True)]
+        kept = [node for nodes in points for node in nodes]
+        for node in kept:
+            node.keep = True
         leaves = [[(stem.grow(b.ids), b.reads) for b in job.branches] for job, stem in zip(jobs, stems, strict=True)]
 
-        run = ForestRun(self.decoder, roots)
-        reads = [(stem, 1) for stem in stems] + [leaf for ends in leaves for leaf in ends]
+        run = ForestRun(self.decoder, roots, watch)
+        reads = [(node, 1) for node in kept] + [leaf for ends in leaves for leaf in ends]
         run.compute(reads, self.most_rows, self.most_nodes)
         with self._lock:
             self.computed_tokens += run.tokens
 
         outcomes = []
-        for job, start, stem, ends in zip(jobs, starts, stems, leaves, strict=True):
-            snapshot = start
-            if len(job.stem) > start.depth:
-                snapshot = Snapshot(job.stem, run.states[stem], run.rows(stem, 1))
-                if job.start is None:
+        for job, (start, _), nodes, ends in zip(jobs, beginnings, points, leaves, strict=True):
+            taken = [Snapshot(job.stem[: node.end], run.states[node], run.rows(node, 1)) for node in nodes]
+            if job.start is None:
+                for snapshot in taken:
                     self.cache.store(snapshot)
-            outcomes.append(Outcome(snapshot, [run.rows(*end) for end in ends], start.depth))
+            rows = [run.rows(*end) for end in ends]
+            outcomes.append(Outcome(taken[-1] if taken else start, rows, start.depth, taken[:-1]))
         return outcomes
+
+    def _points(self, job: Job, marks: Sequence[int], stem: Node) -> list[Node]:
+        """The stem's new nodes that become snapshots: its marks, where cached stems part, and its end."""
+        partings = job.start is None and self.cache.budget and self.decoder.recurrent_layers
+        wanted = {*marks, stem.end}
+        new = [node for node in stem.lineage() if node.parent]
+        return [node for node in reversed(new) if node.end in wanted or (partings and len(node.children) > 1)]
 
     def logits(self, rows: Floats, log_softmax: bool = False) -> Iterator[Floats]:
         """Each row's logits, made in batches of bounded size."""
         decoder, ops = self.decoder, self.decoder.ops
-        batch = max(16, LOGITS_PER_BATCH // decoder.vocabulary)
-        for first in range(0, len(rows), batch):
+        for first in range(0, len(rows), LOGIT_ROWS):
             with ops.inference():
-                logits = decoder.logits(ops.from_numpy(rows[first : first + batch]))
+                logits = decoder.logits(ops.from_numpy(rows[first : first + LOGIT_ROWS]))
                 result = ops.to_numpy(ops.log_softmax(logits) if log_softmax else logits)
             yield from result
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from umbel.engine.snapshot import Snapshot
-from umbel.models.decoder import Decoder, States
+from umbel.models.decoder import Decoder, States, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
 from umbel.tree.ids import join
@@ -15,7 +15,8 @@ from umbel.tree.plan import cut_into_passes, plan_pass
 class ForestRun:
     """`roots` say where each tree starts. `reads` are pairs of a node and how many rows up to its end are wanted."""
 
-    def __init__(self, decoder: Decoder, roots: Mapping[Node, Snapshot]) -> None:
+    def __init__(self, decoder: Decoder, roots: Mapping[Node, Snapshot], watch: Watch | None = None) -> None:
+        self._watch = watch
         self._decoder = decoder
         self._roots = roots
         self.states: dict[Node, States] = {root: start.states for root, start in roots.items()}
@@ -52,7 +53,8 @@ class ForestRun:
         plan, origins = plan_pass(nodes)
         with ops.inference():
             rows = decoder.embed(join(*(node.tokens for node in nodes)))
-            rows, states = decoder.run(range(len(decoder.blocks)), rows, plan, [self.states[o] for o in origins])
+            incoming = [self.states[origin] for origin in origins]
+            rows, states = decoder.run(range(len(decoder.blocks)), rows, plan, incoming, self._watch)
             self.states.update(zip((n for n, keep in zip(nodes, plan.keep, strict=True) if keep), states, strict=True))
             for node, start in zip(nodes, plan.starts, strict=True):
                 if node in wanted:

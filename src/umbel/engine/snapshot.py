@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 from umbel.models.decoder import States
-from umbel.ops.interface import Floats
+from umbel.ops.interface import Floats, History
 from umbel.tree.ids import NO_IDS, Ids
 
 
@@ -22,9 +23,11 @@ class Snapshot:
         return len(self.ids)
 
     def cut(self, depth: int) -> Snapshot:
+        """Only for a model without recurrent layers."""
         if depth == self.depth:
             return self
-        return Snapshot(self.ids[:depth], tuple(state.cut(depth) for state in self.states), None) if depth else START
+        states = tuple(cast(History, state).cut(depth) for state in self.states)
+        return Snapshot(self.ids[:depth], states, None) if depth else START
 
     def storage(self) -> dict[int, int]:
         """The size in bytes of each block of memory that it keeps alive, by address."""

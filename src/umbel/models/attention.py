@@ -3,10 +3,10 @@
 import math
 
 from umbel.errors import ModelError
-from umbel.models.blocks import RowWise
+from umbel.models.blocks import RmsNorm
 from umbel.models.config import Config
 from umbel.models.weights import Weights
-from umbel.ops.interface import Incoming, Layout, Mixed, Rope, Rows
+from umbel.ops.interface import Incoming, Layout, Matrix, Mixed, Rope, Rows, RowWise
 
 
 def head_dim_of(config: Config) -> int:
@@ -20,7 +20,13 @@ def windows_of(config: Config, sliding: list[bool]) -> list[int]:
     return [config.size("sliding_window") if slides else 0 for slides in sliding]
 
 
+def head_norms(config: Config, weights: Weights, kind: type[RmsNorm] = RmsNorm, name: str = "norm") -> list[RowWise]:
+    return [kind(config, weights / f"{side}_{name}", head_dim_of(config)) for side in "qk"]
+
+
 class Attention:
+    """With `gated`, `q_proj` also gives each head a gate on its output."""
+
     def __init__(
         self,
         config: Config,
@@ -29,28 +35,37 @@ class Attention:
         *,
         bias: bool = False,
         out_bias: bool | None = None,
-        head_norms: tuple[RowWise, RowWise] | None = None,
+        out_name: str = "o_proj",
+        norms: list[RowWise] | None = None,
         window: int = 0,
         scale: float | None = None,
+        gated: bool = False,
     ) -> None:
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
             raise ModelError(f"config.json: {heads} attention heads cannot share {kv_heads} key/value heads")
-        self.ops, self.rope, self.head_norms, self.window = weights.ops, rope, head_norms, window
+        self.ops, self.rope, self.norms, self.window, self.gated = weights.ops, rope, norms, window, gated
         self.heads, self.head_dim = heads, head_dim_of(config)
         self.scale = 1 / math.sqrt(self.head_dim) if scale is None else scale
-        self.q_proj = weights.matrix("q_proj", heads * self.head_dim, width, bias)
-        self.k_proj = weights.matrix("k_proj", kv_heads * self.head_dim, width, bias)
-        self.v_proj = weights.matrix("v_proj", kv_heads * self.head_dim, width, bias)
-        self.o_proj = weights.matrix("o_proj", width, heads * self.head_dim, bias if out_bias is None else out_bias)
+        self.q_proj, self.k_proj, self.v_proj = self.projections(
+            weights, [count * self.head_dim for count in (heads * (1 + gated), kv_heads, kv_heads)], width, bias
+        )
+        self.o_proj = weights.matrix(out_name, width, heads * self.head_dim, bias if out_bias is None else out_bias)
+
+    def projections(self, weights: Weights, outputs: list[int], inputs: int, bias: bool) -> list[Matrix]:
+        return [weights.matrix(f"{name}_proj", size, inputs, bias) for name, size in zip("qkv", outputs, strict=True)]
 
     def __call__(self, x: Rows, layout: Layout, incoming: Incoming, onto: Rows | None = None) -> Mixed:
         ops = self.ops
         q, k, v = ops.linear(x, self.q_proj), ops.linear(x, self.k_proj), ops.linear(x, self.v_proj)
-        if self.head_norms:
-            q, k = self.head_norms[0](q), self.head_norms[1](k)
+        if self.gated:
+            q, gate = ops.split(q, self.head_dim, self.head_dim)
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
         if self.rope:
             q, k = ops.rope(q, layout, self.rope, self.head_dim), ops.rope(k, layout, self.rope, self.head_dim)
         mixed, states = ops.attention(q, k, v, layout, incoming, self.head_dim, self.scale, self.window)
+        if self.gated:
+            mixed = ops.gate(gate, "sigmoid", mixed)
         return ops.linear(mixed, self.o_proj, onto), states

@@ -1,14 +1,13 @@
 """The parts that families share: a block is a norm and a mixer, then a norm and a feed-forward."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Protocol
 
 from umbel.models.config import Config
 from umbel.models.weights import Weights
-from umbel.ops.interface import Activation, Incoming, Layout, Mixed, Rows
-
-RowWise = Callable[[Rows], Rows]
+from umbel.ops.interface import Activation, Incoming, Layout, Matrix, Mixed, Ops, Rows, RowWise, Stored
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -21,43 +20,91 @@ class FeedForward(Protocol):
     def __call__(self, x: Rows, onto: Rows | None = None) -> Rows: ...
 
 
+def activation_of(config: Config) -> Activation:
+    return config.choose("hidden_act", ACTIVATIONS, "silu")
+
+
 class RmsNorm:
-    def __init__(self, config: Config, weights: Weights, width: int | None = None) -> None:
-        self.ops = weights.ops
+    offset = 0.0
+
+    def __init__(self, config: Config, weights: Weights, width: int | None = None, group: int | None = None) -> None:
+        self.ops, self.group = weights.ops, group
         self.weight = weights.vector("weight", width or config.size("hidden_size"))
         self.epsilon = config.get("rms_norm_eps", float, 1e-6)
 
     def __call__(self, x: Rows) -> Rows:
-        return self.ops.rms_norm(x, self.weight, self.epsilon)
+        return self.ops.rms_norm(x, self.weight, self.epsilon, self.group, self.offset)
 
 
+class CentredNorm(RmsNorm):
+    """Scales by 1 + weight."""
+
+    offset = 1.0
+
+
+@dataclass(frozen=True)
 class GatedMlp:
-    def __init__(self, config: Config, weights: Weights, bias: bool = False) -> None:
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        self.ops = weights.ops
-        self.activation = config.choose("hidden_act", ACTIVATIONS, "silu")
-        self.gate_proj = weights.matrix("gate_proj", inner, width, bias)
-        self.up_proj = weights.matrix("up_proj", inner, width, bias)
-        self.down_proj = weights.matrix("down_proj", width, inner, bias)
+    ops: Ops
+    activation: Activation
+    gate: Matrix
+    up: Matrix
+    down: Matrix
 
     def __call__(self, x: Rows, onto: Rows | None = None) -> Rows:
-        hidden = self.ops.gated_linear(x, self.gate_proj, self.up_proj, self.activation)
-        return self.ops.linear(hidden, self.down_proj, onto)
+        return self.ops.linear(self.ops.gated_linear(x, self.gate, self.up, self.activation), self.down, onto)
+
+
+def gated_mlp(
+    config: Config,
+    weights: Weights,
+    inner: int | None = None,
+    bias: bool = False,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> GatedMlp:
+    width, inner = config.size("hidden_size"), inner or config.size("intermediate_size")
+    gate, up = (weights.matrix(name, inner, width, bias) for name in names[:2])
+    return GatedMlp(weights.ops, activation_of(config), gate, up, weights.matrix(names[2], width, inner, bias))
+
+
+def fused_mlp(config: Config, weights: Weights, both: Stored, down: Stored, gate_first: bool = True) -> GatedMlp:
+    """From a checkpoint that stacks the gate and up matrices."""
+    halves = both[: len(both) // 2], both[len(both) // 2 :]
+    gate, up = halves if gate_first else halves[::-1]
+    matrices = weights.pack("gate_proj", gate), weights.pack("up_proj", up), weights.pack("down_proj", down)
+    return GatedMlp(weights.ops, activation_of(config), *matrices)
 
 
 @dataclass(frozen=True)
 class Block:
     mixer_norm: RowWise
     mixer: Mixer
-    feed_norm: RowWise
-    feed: FeedForward
+    feed_norm: RowWise | None = None
+    feed: FeedForward | None = None
 
     def __call__(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
         x, states = self.mixer(self.mixer_norm(x), layout, incoming, onto=x)
-        return self.feed(self.feed_norm(x), onto=x), states
+        return self.feed(self.feed_norm(x), onto=x) if self.feed and self.feed_norm else x, states
 
 
-def standard_block(config: Config, layer: Weights, mixer: Mixer, feed: FeedForward) -> Block:
-    return Block(
-        RmsNorm(config, layer / "input_layernorm"), mixer, RmsNorm(config, layer / "post_attention_layernorm"), feed
-    )
+@dataclass(frozen=True)
+class SandwichBlock:
+    """Each half's output passes through one more op before it joins the residual."""
+
+    ops: Ops
+    mixer_norm: RowWise
+    mixer: Mixer
+    after_mixer: RowWise
+    feed_norm: RowWise
+    feed: RowWise
+    after_feed: RowWise
+
+    def __call__(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
+        mixed, states = self.mixer(self.mixer_norm(x), layout, incoming)
+        x = self.ops.add(x, self.after_mixer(mixed))
+        return self.ops.add(x, self.after_feed(self.feed(self.feed_norm(x)))), states
+
+
+def standard_block(
+    config: Config, layer: Weights, mixer: Mixer, feed: FeedForward, norm: type[RmsNorm] = RmsNorm
+) -> Block:
+    return Block(norm(config, layer / "input_layernorm"), mixer, norm(config, layer / "post_attention_layernorm"), feed)

@@ -2,36 +2,48 @@
 
 from collections.abc import Callable, Sequence
 
-from umbel.models.blocks import Block, RowWise
+from umbel.models.attention import Attention
+from umbel.models.blocks import Block, SandwichBlock
 from umbel.models.config import Config
 from umbel.models.weights import Weights
-from umbel.ops.interface import Rows, State
+from umbel.ops.interface import Rows, RowWise, State
 from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
 
 States = tuple[State, ...]  # of one path, layer by layer
+Watch = Callable[[int, Rows], None]  # sees each layer's number and output
 
 
 class Decoder:
     def __init__(
-        self, config: Config, weights: Weights, make_block: Callable[[int, Weights], Block], norm: RowWise
+        self,
+        config: Config,
+        weights: Weights,
+        make_block: Callable[[int, Weights], Block | SandwichBlock],
+        norm: RowWise,
+        *,
+        body: str = "model",
+        table: str = "embed_tokens",
+        embedding_scale: float = 1,
+        after_head: RowWise | None = None,
     ) -> None:
-        body = weights / "model"
-        self.ops, self.norm = weights.ops, norm
+        self.ops, self.norm, self.embedding_scale, self.after_head = weights.ops, norm, embedding_scale, after_head
         self.vocabulary, self.width = config.size("vocab_size"), config.size("hidden_size")
         self.context = config.size("max_position_embeddings")
-        self.blocks = [make_block(i, body / "layers" / i) for i in range(config.size("num_hidden_layers"))]
-        self.block_weights = sum(weights.sizes)
-        self.table = self.head = body.matrix("embed_tokens", self.vocabulary, self.width)
+        self.blocks = [make_block(i, weights / body / "layers" / i) for i in range(config.size("num_hidden_layers"))]
+        self.block_weights = round(sum(weights.sizes))  # that a token passes through
+        self.recurrent_layers = [i for i, block in enumerate(self.blocks) if not isinstance(block.mixer, Attention)]
+        self.table = self.head = (weights / body).matrix(table, self.vocabulary, self.width)
         if not config.flag("tie_word_embeddings") or weights.shape("lm_head.weight"):
             self.head = weights.matrix("lm_head", self.vocabulary, self.width)
         weights.skip("*.rotary_emb.inv_freq")
 
     def embed(self, ids: Ids) -> Rows:
-        return self.ops.embed(self.table, ids)
+        rows = self.ops.embed(self.table, ids)
+        return rows if self.embedding_scale == 1 else self.ops.multiply(rows, self.embedding_scale)
 
     def run(
-        self, layers: range, rows: Rows, plan: Plan, incoming: Sequence[States | None]
+        self, layers: range, rows: Rows, plan: Plan, incoming: Sequence[States | None], watch: Watch | None = None
     ) -> tuple[Rows, list[States]]:
         """The one primitive: rows through `layers`. Also returns each kept node's states in those layers."""
         layout = self.ops.layout(plan)
@@ -39,8 +51,11 @@ class Decoder:
         for layer in layers:
             rows, states = self.blocks[layer](rows, layout, [path[layer] if path else None for path in incoming])
             by_layer.append(states)
+            if watch:
+                watch(layer, rows)
         return rows, list(zip(*by_layer, strict=True))
 
     def logits(self, rows: Rows) -> Rows:
         """Takes rows as the last block leaves them."""
-        return self.ops.linear(self.norm(rows), self.head)
+        logits = self.ops.linear(self.norm(rows), self.head)
+        return self.after_head(logits) if self.after_head else logits

@@ -1,7 +1,7 @@
 """Llama, and SmolLM2."""
 
 from umbel.models.attention import Attention, head_dim_of
-from umbel.models.blocks import Block, GatedMlp, RmsNorm, standard_block
+from umbel.models.blocks import Block, RmsNorm, gated_mlp, standard_block
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
 from umbel.models.rope import read_rope
@@ -15,6 +15,6 @@ def build(config: Config, weights: Weights) -> Decoder:
 
     def block(index: int, layer: Weights) -> Block:
         attention = Attention(config, layer / "self_attn", rope, bias=config.flag("attention_bias"))
-        return standard_block(config, layer, attention, GatedMlp(config, layer / "mlp", config.flag("mlp_bias")))
+        return standard_block(config, layer, attention, gated_mlp(config, layer / "mlp", bias=config.flag("mlp_bias")))
 
     return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: a bias on Q, K and V, and optional windows in the later layers."""
 
 from umbel.models.attention import Attention, head_dim_of, windows_of
-from umbel.models.blocks import Block, GatedMlp, RmsNorm, standard_block
+from umbel.models.blocks import Block, RmsNorm, gated_mlp, standard_block
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
 from umbel.models.rope import read_rope
@@ -21,6 +21,6 @@ def build(config: Config, weights: Weights) -> Decoder:
 
     def block(index: int, layer: Weights) -> Block:
         attention = Attention(config, layer / "self_attn", rope, bias=True, out_bias=False, window=windows[index])
-        return standard_block(config, layer, attention, GatedMlp(config, layer / "mlp"))
+        return standard_block(config, layer, attention, gated_mlp(config, layer / "mlp"))
 
     return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))

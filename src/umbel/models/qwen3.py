@@ -1,23 +1,43 @@
-"""Qwen3: a norm on each Q and K head."""
+"""Qwen3: a norm on each Q and K head. Its mixture-of-experts form differs in the feed-forward."""
 
-from umbel.models.attention import Attention, head_dim_of
-from umbel.models.blocks import Block, GatedMlp, RmsNorm, standard_block
+from collections.abc import Callable
+
+from umbel.models.attention import Attention, head_dim_of, head_norms
+from umbel.models.blocks import Block, FeedForward, RmsNorm, gated_mlp, standard_block
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
+from umbel.models.experts import Experts
 from umbel.models.qwen2 import late_windows
 from umbel.models.rope import read_rope
 from umbel.models.weights import Weights
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=32768, head_dim=128)
-    head_dim = head_dim_of(config)
-    rope, windows, bias = read_rope(config, head_dim), late_windows(config), config.flag("attention_bias")
+    config = config.with_defaults(head_dim=128)
+    return _decoder(config, weights, late_windows(config), lambda _, mlp: gated_mlp(config, mlp))
+
+
+def build_moe(config: Config, weights: Weights) -> Decoder:
+    config = config.with_defaults(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    dense, period = config.get("mlp_only_layers", list, []), config.size("decoder_sparse_step", 1)
+
+    def feed(index: int, mlp: Weights) -> FeedForward:
+        if index in dense or (index + 1) % period:
+            return gated_mlp(config, mlp)
+        return Experts(config, mlp, config.size("moe_intermediate_size"), config.flag("norm_topk_prob"))
+
+    return _decoder(config, weights, late_windows(config.replace(max_window_layers=0, layer_types=None)), feed)
+
+
+def _decoder(
+    config: Config, weights: Weights, windows: list[int], feed: Callable[[int, Weights], FeedForward]
+) -> Decoder:
+    config = config.with_defaults(max_position_embeddings=32768)
+    rope, bias = read_rope(config, head_dim_of(config)), config.flag("attention_bias")
 
     def block(index: int, layer: Weights) -> Block:
         own = layer / "self_attn"
-        norms = RmsNorm(config, own / "q_norm", head_dim), RmsNorm(config, own / "k_norm", head_dim)
-        attention = Attention(config, own, rope, bias=bias, head_norms=norms, window=windows[index])
-        return standard_block(config, layer, attention, GatedMlp(config, layer / "mlp"))
+        attention = Attention(config, own, rope, bias=bias, norms=head_norms(config, own), window=windows[index])
+        return standard_block(config, layer, attention, feed(index, layer / "mlp"))
 
     return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))

@@ -5,22 +5,30 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from umbel.errors import UnsupportedError
 from umbel.models.checkpoint import Checkpoint
-from umbel.ops.interface import Matrix, Ops, Stored, Vector
+from umbel.ops.interface import Matrix, Ops, Stored, Taps, Vector
+
+MOST_TAPS = 64
 
 
 @dataclass(frozen=True)
 class Weights:
     checkpoint: Checkpoint
     ops: Ops
-    sizes: list[int]  # of each matrix made so far, in any view
+    sizes: list[float]  # of each matrix made so far, in any view, times its share of the tokens
     prefix: str = ""
+    share: float = 1  # of the tokens that pass through these matrices
 
     def __truediv__(self, name: str | int) -> Weights:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self.checkpoint.shape(self.prefix + name)
+
+    def outputs(self, name: str) -> int:
+        """Of a matrix whose size the config does not state plainly. If it is missing, taking it will say so."""
+        return (self.shape(f"{name}.weight") or (1,))[0]
 
     def take(self, name: str, *shape: int) -> Stored:
         return self.checkpoint.take(self.prefix + name, shape)
@@ -35,8 +43,14 @@ class Weights:
         return self.pack(name, self.take(f"{name}.weight", outputs, inputs), offset)
 
     def pack(self, name: str, weight: Stored, bias: Stored | None = None) -> Matrix:
-        self.sizes.append(weight.size)
+        self.sizes.append(weight.size * self.share)
         return self.ops.matrix(self.prefix + name, weight, bias)
 
     def vector(self, name: str, *shape: int) -> Vector:
         return self.ops.vector(self.prefix + name, self.take(name, *shape))
+
+    def taps(self, name: str, channels: int, count: int, bias: bool = False) -> Taps:
+        if not 2 <= count <= MOST_TAPS:
+            raise UnsupportedError(f"a convolution of {count} taps is not supported; Umbel runs 2 to {MOST_TAPS}")
+        offset = self.take(f"{name}.bias", channels) if bias else None
+        return self.ops.taps(self.prefix + name, self.take(f"{name}.weight", channels, 1, count), offset)

@@ -12,6 +12,9 @@ class Activation(enum.Enum):
     gelu_tanh = 2
     sigmoid = 3
     tanh = 4
+    exp = 5
+    softplus = 6
+    heavy_tail = 7
 
 class Matrix:
     @property
@@ -30,11 +33,40 @@ class Cpu:
     def linear(
         self, x: Floats, weight: Matrix, up: Matrix | None, activation: Activation, residual: Floats | None, bf16: bool
     ) -> Floats: ...
-    def rms_norm(self, x: Floats, weight: Floats, group: int, epsilon: float, /) -> Floats: ...
+    def rms_norm(self, x: Floats, weight: Floats, group: int, epsilon: float, offset: float, /) -> Floats: ...
     def rope_angles(self, positions: Ids, frequencies: Floats, scale: float, /) -> Floats: ...
     def rope(self, x: Floats, angles: Floats, head_dim: int, /) -> Floats: ...
     def gate(self, x: Floats, activation: Activation, factor: Floats | None) -> Floats: ...
     def log_softmax(self, x: Floats, /) -> Floats: ...
     def attention(
         self, plan: Plan, incoming: Incoming, q: Floats, k: Floats, v: Floats, dim: int, scale: float, window: int, /
+    ) -> Mixed: ...
+    def convolve(
+        self, plan: Plan, incoming: Incoming, x: Floats, taps: Floats, bias: Floats | None, activation: Activation
+    ) -> Mixed: ...
+    def scan(
+        self,
+        plan: Plan,
+        incoming: Incoming,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        key_dim: int,
+        decay: Floats,
+        strength: Floats,
+        carry: Floats | None,
+        skip: Floats | None,
+        delta: bool,
+    ) -> Mixed: ...
+    def turn(
+        self,
+        plan: Plan,
+        incoming: Incoming,
+        q: Floats,
+        k: Floats,
+        q_bias: Floats,
+        k_bias: Floats,
+        step: Floats,
+        speeds: Floats,
+        /,
     ) -> Mixed: ...

@@ -1,6 +1,6 @@
 """All that a model file may call. Only mixers see a layout; every other op is row-wise."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
@@ -15,11 +15,13 @@ from umbel.tree.plan import Plan
 Rows: TypeAlias = Any  # [tokens, width], fp32
 Matrix: TypeAlias = Any  # weights [outputs, inputs], with an optional bias
 Vector: TypeAlias = Any
+Taps: TypeAlias = Any  # of a depthwise convolution, with an optional bias
 Layout: TypeAlias = Any  # a plan, prepared once for all layers
 
 Stored: TypeAlias = NDArray[Any]  # a tensor as the checkpoint holds it: fp32, fp16 or bf16
 Floats: TypeAlias = NDArray[np.float32]
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "tanh"]
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "tanh", "exp", "softplus", "heavy_tail"]
+RowWise: TypeAlias = Callable[[Rows], Rows]
 
 
 class State(Protocol):
@@ -29,9 +31,13 @@ class State(Protocol):
         """The address and size in bytes of each block of memory that it keeps alive."""
 
     def numbers(self) -> Floats:
-        """A copy of its contents, for comparing."""
+        """A copy of its contents, for comparing: a row per token for a history, else one row."""
 
-    def cut(self, depth: int) -> "State":
+
+class History(State, Protocol):
+    """Keys and values. Unlike a recurrent state, they hold every earlier state too."""
+
+    def cut(self, depth: int) -> "History":
         """The state after only the first `depth` tokens."""
 
 
@@ -49,6 +55,30 @@ class Rope:
     scale: float = 1.0  # on cos and sin
 
 
+@dataclass(frozen=True)
+class Gates:
+    """Per head and token: S ← decay · S + k ⊗ (strength · v), then y = Sᵀq + skip · v."""
+
+    decay: Rows  # one column per head
+    strength: Rows
+    carry: Rows | None = None  # S also gains carry · k ⊗ v of the token before
+    skip: Vector | None = None
+    delta: bool = False  # what the decayed S already recalls for k is taken off v first
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The states of a layer with several recurrent parts."""
+
+    parts: tuple[State, ...]
+
+    def storage(self) -> list[tuple[int, int]]:
+        return [block for part in self.parts for block in part.storage()]
+
+    def numbers(self) -> Floats:
+        return np.concatenate([part.numbers() for part in self.parts], axis=1)
+
+
 class Ops(Protocol):
     precision: str
     threads: int
@@ -58,6 +88,9 @@ class Ops(Protocol):
     def matrix(self, name: str, weight: Stored, bias: Stored | None) -> Matrix: ...
 
     def vector(self, name: str, values: Stored) -> Vector: ...
+
+    def taps(self, name: str, weight: Stored, bias: Stored | None) -> Taps:
+        """`weight` is [channels, 1, taps], oldest tap first."""
 
     def layout(self, plan: Plan) -> Layout: ...
 
@@ -78,8 +111,33 @@ class Ops(Protocol):
     def gated_linear(self, x: Rows, gate: Matrix, up: Matrix, activation: Activation) -> Rows:
         """activation(x·gate) ⊙ (x·up)"""
 
-    def rms_norm(self, x: Rows, weight: Vector, epsilon: float, group: int | None = None) -> Rows:
-        """Normalises each `group` channels (by default, the weight's length). A short weight repeats."""
+    def experts(self, x: Rows, scores: Rows, experts: Sequence[RowWise], top: int, renormalise: bool) -> Rows:
+        """Each row's `top` experts, weighted by the softmax of their scores (with `renormalise`, of those alone).
+
+        A tie goes to the lower index, and a row's experts are added in ascending index.
+        """
+
+    def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
+        """If the widths add up to less than a row, the pattern repeats, and each part joins its repeats."""
+
+    def add(self, x: Rows, y: Rows | Vector | float) -> Rows: ...
+
+    def multiply(self, x: Rows, y: Rows | Vector | float) -> Rows:
+        """Either may be one row or one column."""
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows: ...
+
+    def gate(self, x: Rows | Vector, activation: Activation, factor: Rows | None = None) -> Rows:
+        """activation(x) ⊙ factor. `heavy_tail` is 1 + x from 0 on, and 1 / (1 − x) below."""
+
+    def rms_norm(self, x: Rows, weight: Vector, epsilon: float, group: int | None = None, offset: float = 0) -> Rows:
+        """Normalises each `group` channels (by default, the weight's length) and scales by offset + weight.
+
+        A short weight repeats.
+        """
+
+    def l2_norm(self, x: Rows, group: int, epsilon: float, length: float) -> Rows:
+        """length · x / √(Σx² + epsilon), over each `group` channels."""
 
     def log_softmax(self, x: Rows) -> Rows: ...
 
@@ -89,3 +147,22 @@ class Ops(Protocol):
         self, q: Rows, k: Rows, v: Rows, layout: Layout, incoming: Incoming, head_dim: int, scale: float, window: int
     ) -> Mixed:
         """Each row attends to its own path: all of it, or the last `window` tokens if that is not 0."""
+
+    def convolve(self, x: Rows, taps: Taps, activation: Activation, layout: Layout, incoming: Incoming) -> Mixed:
+        """Causal and depthwise, with zeros before the start of a path."""
+
+    def scan(self, q: Rows, k: Rows, v: Rows, key_dim: int, gates: Gates, layout: Layout, incoming: Incoming) -> Mixed:
+        """Consecutive heads share a head of q and k."""
+
+    def turn(
+        self,
+        q: Rows,
+        k: Rows,
+        biases: tuple[Vector, Vector],
+        step: Rows,
+        speeds: Rows,
+        layout: Layout,
+        incoming: Incoming,
+    ) -> Mixed:
+        """Gives each head its own q and k, side by side: the shared one plus the head's bias, with adjacent pairs
+        turned by the sum along the path of π · step[head] · speeds[pair]."""

@@ -1,13 +1,15 @@
 """The native back end: C++ kernels over NumPy arrays, with the same bits for a row in any company."""
 
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
 
 import ml_dtypes
 import numpy as np
 
 from umbel.ops import _native
-from umbel.ops.interface import Activation, Floats, Incoming, Mixed, Rope, Stored
+from umbel.ops.interface import Activation, Floats, Gates, Incoming, Mixed, Rope, RowWise, Stored
 from umbel.ops.machine import instruction_set, usable_cores
 from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
@@ -49,11 +51,15 @@ class NativeOps:
         vector.flags.writeable = False
         return vector
 
+    def taps(self, name: str, weight: Stored, bias: Stored | None) -> tuple[Floats, Floats | None]:
+        by_tap = self.vector(name, weight[:, 0].T).reshape(-1, len(weight))
+        return by_tap, None if bias is None else self.vector(name, bias)
+
     def layout(self, plan: Plan) -> NativeLayout:
         return NativeLayout(plan)
 
     def inference(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return np.errstate(all="ignore")  # as in the kernels, damage shows as numbers that are not finite
 
     def from_numpy(self, x: Floats) -> Floats:
         return x
@@ -73,8 +79,40 @@ class NativeOps:
     def gated_linear(self, x: Floats, gate: _native.Matrix, up: _native.Matrix, activation: Activation) -> Floats:
         return self._cpu.linear(x, gate, up, ACTIVATIONS[activation], None, self._bf16)
 
-    def rms_norm(self, x: Floats, weight: Floats, epsilon: float, group: int | None = None) -> Floats:
-        return self._cpu.rms_norm(x, weight, group or len(weight), epsilon)
+    def experts(self, x: Floats, scores: Floats, experts: Sequence[RowWise], top: int, renormalise: bool) -> Floats:
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+        best = np.take_along_axis(scores if renormalise else self.log_softmax(scores), chosen, 1)
+        shares = self.gate(self.log_softmax(best) if renormalise else best, "exp")
+        total = np.zeros(x.shape, np.float32)
+        for expert in np.unique(chosen):
+            rows, rank = np.nonzero(chosen == expert)
+            total[rows] += shares[rows, rank, None] * experts[expert](x[rows])
+        return total
+
+    def split(self, x: Floats, *widths: int) -> list[Floats]:
+        repeats = x.reshape(len(x), -1, sum(widths))
+        return [repeats[..., a:b].reshape(len(x), -1) for a, b in pairwise(accumulate(widths, initial=0))]
+
+    # One correctly rounded operation for each number, so NumPy gives the same bits everywhere.
+    def add(self, x: Floats, y: Floats | float) -> Floats:
+        return np.add(x, y, dtype=np.float32)
+
+    def multiply(self, x: Floats, y: Floats | float) -> Floats:
+        return np.multiply(x, y, dtype=np.float32)
+
+    def clamp(self, x: Floats, low: float, high: float) -> Floats:
+        return x.clip(low, high)
+
+    def gate(self, x: Floats, activation: Activation, factor: Floats | None = None) -> Floats:
+        return self._cpu.gate(np.atleast_2d(x), ACTIVATIONS[activation], factor)
+
+    def rms_norm(
+        self, x: Floats, weight: Floats, epsilon: float, group: int | None = None, offset: float = 0
+    ) -> Floats:
+        return self._cpu.rms_norm(x, weight, group or len(weight), epsilon, offset)
+
+    def l2_norm(self, x: Floats, group: int, epsilon: float, length: float) -> Floats:
+        return self._cpu.rms_norm(x, np.zeros(group, np.float32), group, epsilon / group, length / math.sqrt(group))
 
     def log_softmax(self, x: Floats) -> Floats:
         return self._cpu.log_softmax(x)
@@ -98,3 +136,32 @@ class NativeOps:
         window: int,
     ) -> Mixed:
         return self._cpu.attention(layout.nodes, incoming, q, k, v, head_dim, scale, window)
+
+    def convolve(
+        self,
+        x: Floats,
+        taps: tuple[Floats, Floats | None],
+        activation: Activation,
+        layout: NativeLayout,
+        incoming: Incoming,
+    ) -> Mixed:
+        return self._cpu.convolve(layout.nodes, incoming, x, *taps, ACTIVATIONS[activation])
+
+    def scan(
+        self, q: Floats, k: Floats, v: Floats, key_dim: int, gates: Gates, layout: NativeLayout, incoming: Incoming
+    ) -> Mixed:
+        return self._cpu.scan(
+            layout.nodes, incoming, q, k, v, key_dim, gates.decay, gates.strength, gates.carry, gates.skip, gates.delta
+        )
+
+    def turn(
+        self,
+        q: Floats,
+        k: Floats,
+        biases: tuple[Floats, Floats],
+        step: Floats,
+        speeds: Floats,
+        layout: NativeLayout,
+        incoming: Incoming,
+    ) -> Mixed:
+        return self._cpu.turn(layout.nodes, incoming, q, k, *biases, step, speeds)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,51 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from umbel.errors import UnsupportedError
-from umbel.ops.interface import Activation, Floats, Incoming, Mixed, Rope, State, Stored
+from umbel.ops.interface import Activation, Floats, Rope, RowWise, Stored
+from umbel.ops.torch_mixers import ACTIVATIONS, TorchMixers
 from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 
-
-@dataclass(frozen=True, eq=False)
-class KeyValues:
-    """A path's keys and values, side by side, as one run of rows per node."""
-
-    runs: tuple[Tensor, ...]
-
-    def storage(self) -> list[tuple[int, int]]:
-        return [(run.untyped_storage().data_ptr(), run.untyped_storage().nbytes()) for run in self.runs]
-
-    def numbers(self) -> Floats:
-        return torch.cat(self.runs).numpy(force=True)
-
-    def cut(self, depth: int) -> KeyValues:
-        runs = []
-        for run in self.runs:
-            if depth > 0:
-                runs.append(run[:depth])
-            depth -= len(run)
-        return KeyValues(tuple(runs))
-
-
-def mix_nodes(plan: Plan, incoming: Incoming, mix: Callable[[slice, Any], tuple[Tensor, State]]) -> Mixed:
-    """Runs `mix(rows, parent state)` on each node in turn."""
-    outputs, states = [], list[State]()
-    for start, length, link in zip(plan.starts, plan.lengths, plan.links, strict=True):
-        output, state = mix(slice(start, start + length), states[link] if link >= 0 else incoming[~link])
-        outputs.append(output)
-        states.append(state)
-    return torch.cat(outputs), [state for state, keep in zip(states, plan.keep, strict=True) if keep]
-
-
-class TorchOps:
+class TorchOps(TorchMixers):
     def __init__(self, device: str = "cpu", precision: str = "fp32", threads: int | None = None) -> None:
         try:
             self.device = torch.empty(0, device=device).device
@@ -86,6 +46,9 @@ class TorchOps:
     def vector(self, name: str, values: Stored) -> Tensor:
         return self._parameter(name, values.reshape(-1))
 
+    def taps(self, name: str, weight: Stored, bias: Stored | None) -> tuple[Tensor, Tensor | None]:
+        return self.matrix(name, weight, bias)
+
     def layout(self, plan: Plan) -> Plan:
         return plan
 
@@ -111,10 +74,41 @@ class TorchOps:
     def gated_linear(self, x: Tensor, gate: Any, up: Any, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](self.linear(x, gate)) * self.linear(x, up)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, group: int | None = None) -> Tensor:
+    def experts(self, x: Tensor, scores: Tensor, experts: Sequence[RowWise], top: int, renormalise: bool) -> Tensor:
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top]
+        shares = scores.gather(1, chosen).softmax(1) if renormalise else scores.softmax(1).gather(1, chosen)
+        total = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows, rank = torch.where(chosen == expert)
+            total = total.index_add(0, rows, shares[rows, rank, None] * experts[expert](x[rows]))
+        return total
+
+    def split(self, x: Tensor, *widths: int) -> list[Tensor]:
+        return [part.flatten(1) for part in x.unflatten(1, (-1, sum(widths))).split(widths, 2)]
+
+    def add(self, x: Tensor, y: Tensor | float) -> Tensor:
+        return x + y
+
+    def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
+        return x * y
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
+    def gate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        y = ACTIVATIONS[activation](torch.atleast_2d(x))
+        return y if factor is None else y * factor
+
+    def l2_norm(self, x: Tensor, group: int, epsilon: float, length: float) -> Tensor:
+        groups = x.reshape(len(x), -1, group)
+        return (groups * torch.rsqrt(groups.square().sum(-1, keepdim=True) + epsilon)).flatten(1) * length
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, group: int | None = None, offset: float = 0
+    ) -> Tensor:
         groups = x.unflatten(1, (-1, group or len(weight)))
         normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + epsilon)
-        return torch.mul(normed.flatten(1), weight.repeat(x.shape[1] // len(weight)))
+        return torch.mul(normed.flatten(1), (offset + weight).repeat(x.shape[1] // len(weight)))
 
     def log_softmax(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)
@@ -125,31 +119,3 @@ class TorchOps:
         cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, len(rope.frequencies)
         a, b, rest = x.unflatten(1, (-1, head_dim)).split([pairs, pairs, head_dim - 2 * pairs], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
-
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layout: Plan,
-        incoming: Incoming,
-        head_dim: int,
-        scale: float,
-        window: int,
-    ) -> Mixed:
-        def heads(*tensors: Tensor) -> Iterator[Tensor]:
-            return (x.unflatten(1, (-1, head_dim)).transpose(0, 1)[None] for x in tensors)
-
-        def attend(rows: slice, parent: KeyValues | None) -> tuple[Tensor, KeyValues]:
-            state = KeyValues((*(parent.runs if parent else ()), torch.cat([k[rows], v[rows]], 1)))
-            path = torch.cat(state.runs)
-            depths = torch.arange(len(path), device=self.device)
-            distance = depths[rows.start - rows.stop :, None] - depths
-            visible = (distance >= 0) & (distance < (window or len(path)))
-            queries, keys, values = heads(q[rows], *path.chunk(2, 1))
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, visible, scale=scale, enable_gqa=True
-            )
-            return mixed[0].transpose(0, 1).flatten(1), state
-
-        return mix_nodes(layout, incoming, attend)

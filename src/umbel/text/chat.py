@@ -52,6 +52,13 @@ def read_frame(folder: Folder) -> Frame:
     return Frame(parts[0], parts[1], tokens.get("eos_token", "\n"))
 
 
+def read_end_tokens(folder: Folder) -> set[int]:
+    config = folder.json("config.json")
+    sources = folder.json("generation_config.json"), config, config.get("text_config") or {}
+    found: object = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
+    return {token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int)}
+
+
 def _render(template: str, tokens: dict[str, str]) -> str:
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)

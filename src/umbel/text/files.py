@@ -39,13 +39,16 @@ def read_text(path: str) -> str:
     return decode(read_bytes(path), source_name(path))
 
 
-def decode(data: bytes, source: str) -> str:
-    """UTF-8, UTF-16, UTF-32 with a mark, or Windows-1252. Every kind of line end becomes a newline."""
+def decode(data: bytes, source: str, growing: bool = False) -> str:
+    """UTF-8, UTF-16, UTF-32 with a mark, or Windows-1252. Every kind of line end becomes a newline.
+
+    A `growing` file may end in half a letter, which is left for the next read.
+    """
     if data.startswith((b"%PDF-", b"PK\x03\x04")):
         raise InputError(f"{source} is a PDF, Office or zip file; save it as plain text first")
-    encoding = next((name for mark, name in MARKS if data.startswith(mark)), None) or _unmarked_encoding(data)
+    encoding = next((name for mark, name in MARKS if data.startswith(mark)), None) or _unmarked_encoding(data, growing)
     try:
-        text = data.decode(encoding)
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not growing)
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from None
     if "\0" in text:
@@ -53,10 +56,10 @@ def decode(data: bytes, source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _unmarked_encoding(data: bytes) -> str:
+def _unmarked_encoding(data: bytes, growing: bool) -> str:
     even, odd = data[::2].count(0), data[1::2].count(0)
     if max(even, odd) > len(data) // 4 and not min(even, odd):
         return "utf-16-be" if even else "utf-16-le"
-    valid = data.decode(errors="ignore")
+    valid, read = codecs.utf_8_decode(data, "ignore", not growing)
     # Damaged UTF-8 still has some whole multi-byte letters; guessing Windows-1252 would garble them.
-    return "cp1252" if valid.isascii() and len(valid) < len(data) else "utf-8"
+    return "cp1252" if valid.isascii() and len(valid) < read else "utf-8"

@@ -29,6 +29,8 @@ class Tokenizer:
         for step in ("normalizer", "pre_tokenizer"):
             if getattr(pipeline, step) is not None:
                 setattr(self._text, step, getattr(pipeline, step))
+        sample = self._markup.encode("a")
+        self.start: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]  # put before a raw text
         added = self._markup.get_added_tokens_decoder()
         self._control = {
             token for token, entry in added.items() if entry.special and "unk" not in entry.content.lower()

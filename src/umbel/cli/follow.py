@@ -1,0 +1,66 @@
+"""`umbel ask --follow`: answers again whenever a file changes."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from umbel.cli.options import progress
+from umbel.cli.request import parse_state
+from umbel.decisions.content import as_text
+from umbel.decisions.questions import Questions
+from umbel.decisions.wire import response_body
+from umbel.errors import InputError
+from umbel.model import Model
+from umbel.text.files import decode, read_bytes
+
+POLL_SECONDS = 0.1
+# A file system may give two quick writes one time stamp, so a young file is read even if it looks unchanged.
+SETTLING_SECONDS = 3
+
+
+def read_growing(path: str) -> Any:
+    if not os.path.isfile(path) and (path == "-" or os.path.exists(path)):
+        raise InputError(f"--follow needs a regular file, and {path} is not one")
+    return parse_state(decode(read_bytes(path), path, growing=True), path)
+
+
+def follow(model: Model, path: str, questions: Questions) -> None:
+    """Runs until interrupted. After the first answer, a file that cannot be used is reported and waited out."""
+    session, problem = model.session(), None
+    answered = tried = None
+    for _ in _possible_changes(path):
+        try:
+            text = as_text(read_growing(path))
+            if text == tried:
+                continue
+            tried = text
+            session.update(text)
+            body = response_body(model.name, model.fingerprint, session.ask(questions))
+        except InputError as error:
+            if answered is None:
+                raise
+            if str(error) != problem:
+                progress(f"umbel: {error} (still following)")
+            problem = str(error)
+            continue
+        answered, problem, stats = text, None, session.stats
+        counts = {"x_computed_tokens": stats.computed_tokens, "x_reused_tokens": stats.reused_tokens}
+        print(json.dumps(body | counts), flush=True)
+
+
+def _possible_changes(path: str) -> Iterator[None]:
+    seen: object = ()
+    look: object
+    while True:
+        try:
+            status = os.stat(path)
+            look = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            young = time.time() - status.st_ctime < SETTLING_SECONDS
+        except OSError:
+            look, young = None, False
+        if look != seen or young:
+            seen = look
+            yield
+        time.sleep(POLL_SECONDS)
