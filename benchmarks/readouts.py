@@ -17,7 +17,7 @@ from umbel.decisions.decider import PRIOR_WEIGHT
 from umbel.decisions.prompts import NO_STATE, Prompts
 from umbel.decisions.questions import read_question
 from umbel.decisions.readout import Readout, softmax
-from umbel.engine.engine import Branch, Job
+from umbel.engine.engine import Job
 
 ROWS = {"clinc-domains": 100, "boolq": 100, "emobank": 100, "goemotions": 60, "banking77": 50, "contractnli": 5}
 ROTATIONS = 3
@@ -40,7 +40,7 @@ class Study:
         self.priors: dict[bytes, np.ndarray] = {}
 
     def scores(self, state: Any, readout: Readout) -> np.ndarray:
-        (outcome,) = self.engine.run([Job(self.prompts.stem(state), [Branch(path) for path in readout.paths()])])
+        (outcome,) = self.engine.run([Job(self.prompts.stem(state), readout.branches())])
         return np.array(readout.log_probabilities(self.engine.logits(np.concatenate(outcome.rows))))
 
     def with_prior(self, scores: np.ndarray, readout: Readout) -> list[float]:

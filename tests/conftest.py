@@ -6,6 +6,7 @@ import transformers
 
 import umbel
 from helpers import SMALL
+from serving import Server
 from tiny import FAMILIES, HYBRIDS, write_model
 
 transformers.logging.disable_progress_bar()
@@ -45,3 +46,15 @@ def model(folder):
 @pytest.fixture(scope="session")
 def small():
     return umbel.load(SMALL)
+
+
+@pytest.fixture(scope="session")
+def server(folder):
+    with Server(folder) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def locked_server(folder):
+    with Server(folder, key="s3cret") as running:
+        yield running

@@ -1,5 +1,8 @@
+import random
+
 import numpy as np
 
+from umbel.decisions.wire import response_body
 from umbel.ops import _native
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,3 +46,28 @@ def alone(model, paths):
         rows.append(model.logits([path])[0])
     model.clear_cache()
     return np.array(rows)
+
+
+def request(state="a parcel came today", **more):
+    questions = {
+        "late": {"type": "noul", "instructions": "Is it late?"},
+        "what": {"type": "choice", "instructions": "What came?", "criteria": {"a parcel": "big", "a letter": None}},
+        "how": {"type": "score", "instructions": "How late?", "criteria": ["not", "very"]},
+    }
+    return {"state": state, "questions": questions} | more
+
+
+def random_request(draw):
+    """States that often overlap, with questions from tiny to larger than a slice."""
+    words = ["a parcel", "came", "today", "late", "the text", "is"]
+    state = " ".join(random.Random(draw.randrange(3)).choices(words, k=draw.choice([1, 30, 200, 500])))
+    questions = {}
+    for number in range(draw.choice([1, 2, 12])):
+        text = " ".join(draw.choices(words, k=draw.choice([1, 5, 5, 300])))
+        options = {" ".join(draw.choices(words, k=3)): None for _ in range(draw.choice([1, 3, 40]))}
+        questions[f"q{number}"] = {"type": "choice", "instructions": text, "criteria": options}
+    return {"state": state + draw.choice(["", "", " now"]), "questions": questions}
+
+
+def body_for(model, body):
+    return response_body(model.name, model.fingerprint, model.ask(body["state"], body["questions"]))

@@ -85,7 +85,7 @@ def test_no_token_merges_across_the_join(small, state):
     (together,) = prepared(small, state, questions).jobs
     for question, branch in zip(questions.values(), together.branches, strict=True):
         (separate,) = prepared(small, state, {"q": question}).jobs
-        assert [*separate.stem, *separate.branches[0].ids] == [*together.stem, *branch.ids]
+        assert [*separate.stem, *separate.branches[0].lead] == [*together.stem, *branch.lead]
     assert small._tokenizer.decode(together.stem.tolist()).endswith(f'"""\n{state}')
     assert small.ask(state, questions) == {k: small.ask(state, {k: q})[k] for k, q in questions.items()}
 
@@ -97,7 +97,7 @@ def test_text_that_spells_a_control_token_stays_text(request, which):
 
     def control_tokens(text):
         job = prepared(model, {text: text}, {"q": Choice(text, {text: text, "z": None})}).jobs[0]
-        ids = [*job.stem.tolist(), *job.branches[0].ids.tolist()]
+        ids = [*job.stem.tolist(), *job.branches[0].lead.tolist()]
         assert model._tokenizer.decode(ids).count(text) == 5
         return ids.count(end)
 

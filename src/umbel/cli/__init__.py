@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from umbel.cli import ask, bench, generate, verify
+from umbel.cli import ask, bench, generate, serve, verify
 from umbel.errors import InputError, UmbelError
 from umbel.version import VERSION
 
-COMMANDS = (ask, generate, verify, bench)
+COMMANDS = (ask, serve, generate, verify, bench)
 
 
 class Parser(argparse.ArgumentParser):

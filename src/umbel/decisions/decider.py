@@ -60,7 +60,8 @@ class Decider:
         jobs = [Job(stem, _branches(readouts.values()), start)]
         if unmeasured:
             jobs.append(Job(self.prompts.blank_stem, _branches(unmeasured)))
-        for job in jobs:
+        # The blank state counts whether or not its prior is known, so a refusal never depends on the cache.
+        for job in (jobs[0], Job(self.prompts.blank_stem, _branches(wanting.values()))):
             self.engine.check(job)
         return Inquiry(checked, readouts, priors, unmeasured, jobs)
 
@@ -100,4 +101,4 @@ class Decider:
 
 
 def _branches(readouts: Iterable[Readout]) -> list[Branch]:
-    return [Branch(path) for readout in readouts for path in readout.paths()]
+    return [branch for readout in readouts for branch in readout.branches()]

@@ -80,6 +80,8 @@ def read_question(question: object) -> Question:
     if not isinstance(question, Mapping):
         raise InputError(f"expected a Noul, Choice, Score or an object with a type, not {type(question).__name__}")
     kind = question.get("type")
+    if kind == "box":
+        raise InputError("a 'box' question needs an image, and images are not supported")
     if not isinstance(kind, str) or kind not in KINDS:
         raise InputError(f"type must be one of {', '.join(KINDS)}, not {kind!r}")
     criteria: Any = question.get("criteria")

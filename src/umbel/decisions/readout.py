@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
 
+from umbel.engine.engine import Branch
 from umbel.errors import ModelError
 from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids, join
@@ -38,12 +39,12 @@ class Readout:
             open_groups += [(depth + 1, group) for group in ways.values()]
         self.wants_prior = wants_prior and bool(self._forks)
 
-    def paths(self) -> list[Ids]:
+    def branches(self) -> list[Branch]:
         """One for each fork, from the state's end. A question with a single reply has none."""
-        return [join(self.prompt, before) for before, _ in self._forks]
+        return [Branch(join(before), lead=self.prompt) for before, _ in self._forks]
 
     def log_probabilities(self, logits: Iterable[Floats]) -> list[float]:
-        """Takes one row of logits for each of `paths`, and leaves the rest of an iterator alone."""
+        """Takes one row of logits for each of `branches`, and leaves the rest of an iterator alone."""
         totals = [0.0] * self.count
         for (_, ways), row in zip(self._forks, logits, strict=False):
             for share, members in zip(log_softmax(row[list(ways)].tolist()), ways.values(), strict=True):

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 from umbel.decisions.answers import Answers
 from umbel.errors import InputError
 
+IMAGE_STARTS = ("data:image/", "iVBORw0KGgo", "/9j/")  # a data URL, or PNG or JPEG in base64
+
 
 def parse_json(text: str, source: str) -> Any:
     """Strict where Python is lenient: a repeated key would lose a question or an option silently."""
@@ -37,10 +39,29 @@ def check_request(request: object) -> dict[str, Any]:
     """Unknown keys are ignored, but images are not: the answer would be blind."""
     if not isinstance(request, dict):
         raise InputError('a request must be a JSON object with "state" and "questions"')
+    if name := _image_field(request):
+        raise InputError(f"the request has {name!r}, but images are not supported")
+    return request
+
+
+def _image_field(request: dict[str, Any]) -> str | None:
+    """The official form, or one that other servers take."""
     for key in ("assets", "images"):
         if request.get(key):
-            raise InputError(f"the request has {key!r}, but images are not supported")
-    return request
+            return key
+    unseen = [request.get("state")]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict):
+            if value.get("type") in ("image", "image_url") and value["type"] in value:
+                return str(value["type"])
+            for key in ("image", "screenshot"):
+                if isinstance(value.get(key), str) and value[key].startswith(IMAGE_STARTS):
+                    return key
+            unseen += value.values()
+        elif isinstance(value, list):
+            unseen += value
+    return None
 
 
 def response_body(model: str, fingerprint: str, answers: Answers) -> dict[str, Any]:

@@ -51,21 +51,28 @@ class PrefixCache:
         A point at their end has the last row.
         """
         with self._lock:
-            key, shared = self._longest_match(ids)
-            depth = shared
-            if self._recurrent:
-                while depth and ids[:depth].tobytes() not in self._entries:
-                    depth = self._shared_with_predecessor(ids[:depth])
-                key = ids[:depth].tobytes()
-            elif depth == len(ids) and key != ids.tobytes():
-                depth -= 1
-            if depth <= 0:
+            key, depth, shared = self._locate(ids)
+            if not depth:
                 self._stats.misses += 1
                 return START, shared
             self._entries.move_to_end(key)
             self._stats.hits += 1
             self._stats.reused_tokens += depth
             return self._entries[key].cut(depth), shared
+
+    def peek(self, ids: Ids) -> int:
+        """The depth that `find` would give. It counts as no use."""
+        with self._lock:
+            return self._locate(ids)[1]
+
+    def _locate(self, ids: Ids) -> tuple[bytes, int, int]:
+        key, shared = self._longest_match(ids)
+        if not self._recurrent:
+            return key, shared if key == ids.tobytes() else max(0, min(shared, len(ids) - 1)), shared
+        depth = shared
+        while depth and ids[:depth].tobytes() not in self._entries:
+            depth = self._shared_with_predecessor(ids[:depth])
+        return ids[:depth].tobytes(), depth, shared
 
     def _longest_match(self, ids: Ids) -> tuple[bytes, int]:
         at = bisect_left(self._keys, ids.tobytes())

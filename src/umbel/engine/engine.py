@@ -16,7 +16,7 @@ from umbel.errors import ContextError, InputError
 from umbel.models.decoder import Decoder, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
-from umbel.tree.ids import Ids
+from umbel.tree.ids import NO_IDS, Ids
 
 LOGIT_ROWS = 32  # at a time
 CHECKPOINT_SHARE = 4  # one path's spaced checkpoints take at most a quarter of the cache
@@ -25,6 +25,10 @@ CHECKPOINT_SHARE = 4  # one path's spaced checkpoints take at most a quarter of 
 class Branch(NamedTuple):
     ids: Ids
     reads: int = 1  # rows wanted from its end; at most one of them lies in the stem
+    lead: Ids = NO_IDS  # comes before `ids`; many branches may hold one lead without a copy each
+
+    def grow_from(self, stem: Node) -> Node:
+        return stem.grow(self.lead).grow(self.ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,9 @@ class Job:
     branches: Sequence[Branch] = ()
     start: Snapshot | None = None  # a point on the stem that the caller holds; without one, the cache is used
     marks: Sequence[int] = ()  # with `start`: depths between it and the stem's end at which to take checkpoints
+
+    def path_lengths(self) -> list[int]:
+        return [len(self.stem) + len(branch.lead) + len(branch.ids) for branch in self.branches] or [len(self.stem)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +63,7 @@ class Engine:
         self._lock = threading.Lock()
 
     def check(self, job: Job) -> None:
-        lengths = [len(job.stem) + len(branch.ids) for branch in job.branches] or [len(job.stem)]
+        lengths = job.path_lengths()
         if not min(lengths):
             raise InputError("a path is empty; it needs at least one token")
         if max(lengths) > self.decoder.context:
@@ -93,7 +100,7 @@ class Engine:
         kept = [node for nodes in points for node in nodes]
         for node in kept:
             node.keep = True
-        leaves = [[(stem.grow(b.ids), b.reads) for b in job.branches] for job, stem in zip(jobs, stems, strict=True)]
+        leaves = [[(b.grow_from(stem), b.reads) for b in job.branches] for job, stem in zip(jobs, stems, strict=True)]
 
         run = ForestRun(self.decoder, roots, watch)
         reads = [(node, 1) for node in kept] + [leaf for ends in leaves for leaf in ends]

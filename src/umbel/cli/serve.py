@@ -1,0 +1,63 @@
+"""`umbel serve`"""
+
+import argparse
+import os
+import re
+from dataclasses import fields
+from typing import Any
+
+from umbel.arguments import whole_number
+from umbel.cli.options import add_command, load_model
+from umbel.decisions.content import MOST_NESTING
+from umbel.errors import InputError
+from umbel.model import DEFAULT_CACHE_BYTES
+from umbel.server.settings import Access, Limits
+
+NOTES = """to move from the hosted service:
+  export TYPESAFE_BASE_URL=http://127.0.0.1:8000 TYPESAFE_API_KEY=local
+The playground is at / and the API's description at /docs."""
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def register(commands: Any) -> None:
+    parser = add_command(commands, "serve", "serve the System One API and a playground", run, NOTES)
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--api-key", help="require this bearer key (or set UMBEL_API_KEY, which `ps` does not show)")
+    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a local proxy's host name")
+    parser.add_argument("--cors-origin", action="append", default=[], metavar="URL", help="let this site's pages call")
+    parser.add_argument("--cache-bytes", type=int, default=DEFAULT_CACHE_BYTES, metavar="N", help="default: 2 GiB")
+    group = parser.add_argument_group("limits")
+    for limit in fields(Limits):
+        meaning = f"{limit.metadata['meaning']} (default: %(default)s)"
+        group.add_argument(_flag(limit.name), type=int, default=limit.default, metavar="N", help=meaning)
+
+
+def run(options: argparse.Namespace) -> int:
+    from umbel.server.guards import host_name  # the web stack is slow to import, and other commands need none of it
+    from umbel.server.process import serve
+
+    limits = Limits(**{f.name: whole_number(_flag(f.name), getattr(options, f.name), 1) for f in fields(Limits)})
+    whole_number("--max-nesting", limits.max_nesting, 4, MOST_NESTING)
+    key = options.api_key if options.api_key is not None else os.environ.get("UMBEL_API_KEY") or None
+    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise InputError("the API key must be printable ASCII without spaces, and not empty")
+    origins = tuple(origin.lower().rstrip("/") for origin in options.cors_origin)
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/]+", origin):
+            raise InputError(f"--cors-origin must look like https://example.com, or be *, not {origin!r}")
+    hosts = tuple(host_name(name.rpartition("://")[2]) for name in options.allow_host)
+    if not all(hosts):
+        raise InputError("--allow-host must be a host name such as example.com")
+    port = whole_number("--port", options.port, 0, 65535)
+    serve(
+        lambda: load_model(options, cache_bytes=options.cache_bytes),
+        options.host,
+        port,
+        limits,
+        Access(key, hosts, origins),
+    )
+    return 0

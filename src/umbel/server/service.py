@@ -1,0 +1,155 @@
+"""Answers requests: checks their limits, and hands their work to the scheduler."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from umbel.decisions.answers import Answers
+from umbel.decisions.content import as_text
+from umbel.decisions.decider import Inquiry
+from umbel.decisions.questions import Choice, Question, read_question
+from umbel.decisions.wire import response_body
+from umbel.engine.slices import Work
+from umbel.errors import ContextError, InputError
+from umbel.model import Model
+from umbel.server.replies import Refusal, invalid, overloaded, refusal
+from umbel.server.scheduler import Scheduler
+from umbel.server.settings import Limits
+from umbel.server.shapes import PermuteRequest, Request
+
+T = TypeVar("T")
+
+HELPER_THREADS = 4  # that parse, tokenise and read out, beside the one that runs the model
+LONGEST_RETRY_SECONDS = 10  # the official client gives up at once on a wait that would pass its 30 s
+
+
+@dataclass
+class Result:
+    body: dict[str, Any] = field(default_factory=dict)
+    state_tokens: int = 0  # with the prompt's opening
+    reused_tokens: int = 0
+
+
+class Service:
+    """Its own fields change on the event loop's thread only."""
+
+    def __init__(self, model: Model, limits: Limits, tokens_per_second: float) -> None:
+        self.model, self.limits, self._tokens_per_second = model, limits, tokens_per_second
+        self.scheduler = Scheduler(model._engine)
+        self._decider = model._decider
+        self._helpers = ThreadPoolExecutor(HELPER_THREADS)
+        self.accepted = self.reused_tokens = 0
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        if self.accepted >= self.limits.max_queue:
+            wait = math.ceil(self.scheduler.tokens_left / self._tokens_per_second / 2)
+            message = f"the queue is full: its limit is {self.limits.max_queue:,} (--max-queue)"
+            raise overloaded(message, min(max(wait, 1), LONGEST_RETRY_SECONDS))
+        self.accepted += 1
+        try:
+            yield
+        finally:
+            self.accepted -= 1
+
+    async def off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *arguments)
+
+    async def together(self, request: Request) -> Result:
+        answers, result = await self._ask(request.state, self._questions(request))
+        return await self._respond(request, answers, result)
+
+    async def separate(self, request: Request) -> Result:
+        questions, answers, results = self._questions(request), Answers(), []
+        await self.off_loop(self._prepare, request.state, questions)  # the limits hold for the whole request
+        for name, question in questions.items():
+            own, result = await self._ask(request.state, {name: question})
+            answers.update(own)
+            answers.input_tokens += own.input_tokens
+            results.append(result)
+        return await self._respond(request, answers, results[0])
+
+    async def permute(self, permute: PermuteRequest) -> Result:
+        name, state = permute.question, permute.request.state
+        choice = self._questions(permute.request, ["request"]).get(name)
+        if not isinstance(choice, Choice):
+            raise invalid("it must be the id of a choice in the request", ["question"])
+        order, draw, results = list(choice.criteria), random.Random(permute.seed), []
+        runs: list[dict[str, Any]] = []
+        for _ in range(permute.n_perm):
+            start, shuffled = time.perf_counter(), {option: choice.criteria[option] for option in order}
+            answers, result = await self._ask(state, {name: Choice(choice.instructions, shuffled)})
+            found = {"order": order, "probabilities": answers[name].probabilities, "choice": answers[name].choice}
+            runs.append(found | {"latency_ms": 1e3 * (time.perf_counter() - start)})
+            results.append(result)
+            order = draw.sample(order, len(order))
+        columns = {option: [run["probabilities"][option] for run in runs] for option in choice.criteria}
+        results[0].body = {
+            "runs": runs,
+            "argmax_stable": len({run["choice"] for run in runs}) == 1,
+            "spread": {option: max(column) - min(column) for option, column in columns.items()},
+        }
+        return results[0]
+
+    def _questions(self, request: Request, where: list[str] | None = None) -> dict[str, Question]:
+        where = [*(where or []), "questions"]
+        if (count := len(request.questions)) > self.limits.max_questions:
+            message = f"there are {count:,} questions but the limit is {self.limits.max_questions:,} (--max-questions)"
+            raise invalid(message, where, "too_long")
+        questions = {}
+        for name, shape in request.questions.items():
+            try:
+                questions[name] = read_question(vars(shape))
+            except InputError as error:
+                raise invalid(str(error), [*where, name]) from None
+        return questions
+
+    async def _ask(self, state: Any, questions: dict[str, Question]) -> tuple[Answers, Result]:
+        inquiry, work = await self.off_loop(self._prepare, state, questions)
+        await asyncio.wrap_future(self.scheduler.submit(work))
+        answers = await self.off_loop(self._decider.finish, inquiry, work.rows())
+        tokens = len(inquiry.jobs[0].stem)
+        self.reused_tokens += tokens - work.stem_tokens
+        return answers, Result({}, tokens, tokens - work.stem_tokens)
+
+    def _prepare(self, state: Any, questions: dict[str, Question]) -> tuple[Inquiry, Work]:
+        limits, where = self.limits, "state"
+        try:
+            stem = self._decider.prompts.stem(state)
+            where = "questions"
+            inquiry = self._decider.prepare(stem, questions)
+            if (longest := max(inquiry.jobs[0].path_lengths())) > limits.max_tokens:
+                raise ContextError(longest, limits.max_tokens)
+        except ContextError as error:
+            raise _over_budget(
+                "the state and its longest question", error.tokens, limits.max_tokens, error.estimated
+            ) from None
+        except InputError as error:
+            raise invalid(str(error), [where]) from None
+        if inquiry.input_tokens > limits.max_request_tokens:
+            raise _over_budget("the state and all its questions", inquiry.input_tokens, limits.max_request_tokens)
+        return inquiry, self.scheduler.plan(inquiry.jobs)
+
+    async def _respond(self, request: Request, answers: Answers, result: Result) -> Result:
+        result.body = response_body(self.model.name, self.model.fingerprint, answers)
+        if request.x_show_reuse:
+            result.body["x_reuse"] = await self.off_loop(self._reuse, request.state, result)
+        return result
+
+    def _reuse(self, state: Any, result: Result) -> dict[str, str]:
+        text = as_text(state)
+        ids = self.model.encode(text)
+        reused = ids[: max(0, len(ids) - (result.state_tokens - result.reused_tokens))]
+        cut = len(text) if reused == ids else len(self.model._tokenizer.decode(reused).rstrip("\ufffd"))
+        return {"reused_text": text[:cut], "computed_text": text[cut:]}
+
+
+def _over_budget(what: str, tokens: int, limit: int, estimated: bool = False) -> Refusal:
+    message = f"max_tokens_exceeded: {what} need {'about ' * estimated}{tokens} tokens but the limit is {limit}"
+    return refusal(400, "max_tokens_exceeded", message)

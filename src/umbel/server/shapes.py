@@ -1,0 +1,186 @@
+"""The wire format's shapes. They check requests, and describe the API."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, WithJsonSchema
+from pydantic.json_schema import models_json_schema
+
+from umbel.decisions.questions import MOST_OPTIONS
+from umbel.decisions.wire import check_request
+from umbel.errors import InputError
+from umbel.server.replies import Refusal, invalid, problem, refusal
+
+Content = Annotated[Any, Field(description="Text, or any JSON value.")]
+Level = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array", "number", "boolean"]})]
+Id = Annotated[str, StringConstraints(min_length=1)]
+
+MOST_PROBLEMS = 10
+EXAMPLE: Any = {
+    "state": "I was charged twice for one order.",
+    "questions": {
+        "refund": {"type": "noul", "instructions": "Is a refund due?"},
+        "team": {"type": "choice", "instructions": "Which team owns it?", "criteria": {"billing": None, "tech": None}},
+    },
+}
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class NoulQuestion(Shape):
+    """Needs instructions, or a description of one side."""
+
+    type: Literal["noul"]
+    instructions: Content = None
+    criteria: dict[Literal["true", "false"], Content] | None = None
+
+
+class ChoiceQuestion(Shape):
+    type: Literal["choice"]
+    instructions: Content = None
+    criteria: dict[str, Content] = Field(min_length=1, max_length=MOST_OPTIONS, description="Name to description.")
+
+
+class ScoreQuestion(Shape):
+    type: Literal["score"]
+    instructions: Content = None
+    criteria: list[Level] = Field(min_length=1, max_length=MOST_OPTIONS, description="Lowest level first.")
+
+
+Question = Annotated[NoulQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
+
+
+class Request(Shape):
+    """Other keys are ignored, except `assets` and `images`: images are refused."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE]})
+
+    state: Content
+    questions: dict[Id, Question] = Field(min_length=1)
+    model: str | None = Field(None, description="Any name: the loaded model answers.")
+    x_show_reuse: bool = Field(False, description="Adds `x_reuse` to the response.")
+
+
+class PermuteRequest(Shape):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"request": EXAMPLE, "question": "team"}]})
+
+    request: Request
+    question: str = Field(description="The id of a choice.")
+    n_perm: int = Field(6, ge=1, le=64)
+    seed: int = 0
+
+
+class NoulAnswer(Shape):
+    type: Literal["noul"]
+    noul: float = Field(ge=0, le=1, description="The probability of yes.")
+
+
+class ChoiceAnswer(Shape):
+    type: Literal["choice"]
+    choice: str
+    confidence: float = Field(ge=0, le=1)
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(Shape):
+    type: Literal["score"]
+    score: float = Field(description="The expected level, counted from 0.")
+    confidence: float = Field(ge=0, le=1)
+    probabilities: dict[str, float]
+    legend: dict[str, Content]
+
+
+class Usage(Shape):
+    input_tokens: int
+    output_tokens: int
+
+
+class Reuse(Shape):
+    """The state as the model read it, in two parts."""
+
+    reused_text: str
+    computed_text: str
+
+
+class Response(Shape):
+    model: str
+    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
+    usage: Usage
+    x_fingerprint: str = Field(description="Servers with one fingerprint give the same bits.")
+    x_reuse: Reuse | None = None
+
+
+class Run(Shape):
+    order: list[str]
+    probabilities: dict[str, float]
+    choice: str
+    latency_ms: float
+
+
+class PermuteResponse(Shape):
+    runs: list[Run]
+    argmax_stable: bool
+    spread: dict[str, float]
+
+
+class ModelEntry(Shape):
+    name: str
+    description: str
+    release_date: str
+
+
+class Models(Shape):
+    models: list[ModelEntry]
+    x_fingerprint: str
+
+
+class Problem(Shape):
+    loc: list[str | int]
+    msg: str
+    type: str
+
+
+class Invalid(Shape):
+    detail: list[Problem]
+
+
+class Cause(Shape):
+    error_type: str
+    message: str
+
+
+class Error(Shape):
+    detail: Cause
+
+
+Parsed = TypeVar("Parsed", Request, PermuteRequest)
+
+
+def validated(shape: type[Parsed], value: Any) -> Parsed:
+    if not isinstance(value, dict):
+        raise invalid("the body must be a JSON object", kind="dict_type")
+    inner = value.get("request") if shape is PermuteRequest else value
+    if isinstance(inner, dict):
+        _refuse_images(inner)
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)[:MOST_PROBLEMS]
+        raise Refusal(422, [problem(each["msg"], each["loc"], each["type"]) for each in found]) from None
+
+
+def _refuse_images(request: dict[str, Any]) -> None:
+    try:
+        check_request(request)
+    except InputError as error:
+        raise refusal(400, "api_usage_error", str(error)) from None
+    questions = request.get("questions")
+    if isinstance(questions, dict) and any(isinstance(q, dict) and q.get("type") == "box" for q in questions.values()):
+        raise refusal(400, "api_usage_error", "a 'box' question needs an image, and images are not supported")
+
+
+def request_schemas() -> dict[str, Any]:
+    shapes = [(Request, "validation"), (PermuteRequest, "validation")]
+    schemas: dict[str, Any] = models_json_schema(shapes, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
+    return schemas
