@@ -115,7 +115,7 @@ def test_json_states_keep_their_keys_and_a_value_cannot_pass_for_a_key():
         (STATE, {}, "non-empty object"),
         (STATE, {"": Noul("?")}, "question id"),
         (STATE, {"q": "Is it?"}, "question 'q': expected"),
-        (STATE, {"q": {"type": "box"}}, "not 'box'"),
+        (STATE, {"q": {"type": "box"}}, "'box' question needs an image"),
         (STATE, {"q": {"type": "noul"}}, "needs instructions"),
         (STATE, {"q": {"type": "choice", "criteria": {}}}, "1 to 255 options"),
         (STATE, {"q": {"type": "choice", "criteria": list(map(str, range(256)))}}, "not 256"),

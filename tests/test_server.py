@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -23,28 +24,16 @@ from umbel.server.body import zstd
 SLOW = request("word " * 3000)
 
 
-@pytest.mark.parametrize(("which", "shoulds"), [("server", 12), ("locked_server", 14)])
-def test_jevcompat_gives_full_marks(request, which, shoulds, tmp_path, monkeypatch):
-    server, report = request.getfixturevalue(which), tmp_path / "report.json"
-    monkeypatch.setenv("SERVER_KEY", server.key or "")
-    command = [
-        sys.executable,
-        "-c",
-        "from jevcompat.cli import main; raise SystemExit(main())",
-        "test",
-        server.url,
-        "--json",
-        report,
-    ]
-    run = subprocess.run(
-        [*command, *(["--key-env", "SERVER_KEY"] if server.key else [])], capture_output=True, text=True
-    )
+@pytest.mark.parametrize(("key", "shoulds"), [(None, 12), ("s3cret", 14)])
+def test_jevcompat_gives_full_marks(key, shoulds, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVER_KEY", key or "")
+    report, flags = tmp_path / "report.json", ["--key-env", "SERVER_KEY"] if key else []
+    with Server(SMALL, key=key) as server:
+        command = [Path(sys.executable).with_name("jevcompat"), "test", server.url, "--json", report, *flags]
+        run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    summary = json.loads(report.read_text())["summary"]
-    assert [(summary[level]["passed"], summary[level]["failed"]) for level in ("MUST", "SHOULD")] == [
-        (32, 0),
-        (shoulds, 0),
-    ]
+    must, should = (json.loads(report.read_text())["summary"][level] for level in ("MUST", "SHOULD"))
+    assert (must["passed"], must["failed"], should["passed"], should["failed"]) == (32, 0, shoulds, 0)
 
 
 def test_the_official_client_sync_and_async_with_zstd(locked_server, model):
@@ -61,7 +50,7 @@ def test_the_official_client_sync_and_async_with_zstd(locked_server, model):
         with pytest.raises(sdk.TypeSafeBadRequestError, match="max_tokens_exceeded"):
             client.system_one(**request("x" * 9000))
         with pytest.raises(sdk.TypeSafeBadRequestError, match="images are not supported"):
-            client.system_one(**request(sdk.Image.from_bytes(b"\x89PNG\r\n\x1a\n")))
+            client.system_one(**request(sdk.Image(b"\x89PNG\r\n\x1a\n")))
     expected = model.ask(**body)
     for reply in replies:
         encodings.append(reply.raw_http_response.request.headers["content-encoding"])
