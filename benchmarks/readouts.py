@@ -13,7 +13,7 @@ import numpy as np
 
 import umbel
 from labelled import Result, figures, option_probabilities, read_rows
-from umbel.decisions.decider import PRIOR_WEIGHT
+from umbel.decisions.labels import PRIOR_WEIGHT
 from umbel.decisions.prompts import NO_STATE, Prompts
 from umbel.decisions.questions import read_question
 from umbel.decisions.readout import Readout, softmax

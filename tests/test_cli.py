@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -39,7 +40,9 @@ def test_json_is_what_the_library_answers(run, model):
     }
     expected, body = model.ask(TEXT, questions), json.loads(out)
     assert (status, err) == (0, "")
-    assert body["answers"] == {name: {"type": found.type, **vars(found)} for name, found in expected.items()}
+    assert [found.pop("x_readout") for found in body["answers"].values()] == ["base"] * 3
+    assert [found | {"readout": "base"} for found in body["answers"].values()] == [*map(asdict, expected.values())]
+    assert list(body["answers"]) == list(questions)
     assert body["usage"] == {"input_tokens": expected.input_tokens, "output_tokens": 0}
     assert body["x_fingerprint"] == model.fingerprint
 

@@ -17,7 +17,7 @@ QUESTIONS = {"n": Noul("Late?"), "c": Choice("Who?", OPTIONS), "s": Score("How b
 
 
 def prepared(model, state, questions):
-    return model._decider.prepare(model._decider.prompts.stem(state), questions)
+    return model._decider.prepare(model._decider.prompts.stem(state), questions).shares[0]
 
 
 def test_order_ids_and_other_questions_change_no_bit(model):

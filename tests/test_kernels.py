@@ -95,8 +95,9 @@ def test_attention_matches_its_twin_and_never_touches_a_sibling(isa, window, hea
     q, k, v = (normal(seed, 143, heads * head_dim) for seed, heads in enumerate((6, 2, 2)))
     ops, settings = NativeOps("fp32", 2, isa), ([None], head_dim, 0.3, window)
     clean, _ = ops.attention(q, k, v, ops.layout(plan), *settings)
-    twin, _ = TorchOps().attention(*map(torch.tensor, (q, k, v)), plan, *settings)
-    np.testing.assert_allclose(clean, twin, atol=1e-5)
+    for other in (TorchOps(), TorchOps(invariant=True)):
+        twin, _ = other.attention(*map(torch.tensor, (q, k, v)), other.layout(plan), *settings)
+        np.testing.assert_allclose(clean, twin, atol=1e-5)
 
     for x in (q, k, v):
         x[67:76] = x[-1] = np.nan

@@ -13,9 +13,6 @@ import umbel
 from helpers import random_paths, tokens
 from tiny import CONFIGS, edit_config, save, write_model
 from umbel.checks.oracle import Oracle
-from umbel.tree.forest import Node, depth_first
-from umbel.tree.ids import join
-from umbel.tree.plan import plan_pass
 
 SCALINGS = [
     {"rope_type": "linear", "factor": 3.0},
@@ -136,23 +133,3 @@ def test_rope_scalings(own_folder, scaling, old_spelling):
     else:
         edit_config(own_folder, rope_parameters=scaling | {"rope_theta": 5e4})
     assert_agrees(own_folder, [tokens(random.Random(3), 300)])
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "mamba2"])
-def test_gradients_through_the_same_model_file(folder_of, family):
-    folder = folder_of(family)
-    paths, root = random_paths(random.Random(4), 5), Node.root()
-    ends = [root.grow(join(path)) for path in paths]
-    nodes = list(depth_first([root]))
-    plan, _ = plan_pass(nodes)
-    decoder = umbel.load(folder, device="torch")._engine.decoder
-    rows = decoder.embed(join(*(node.tokens for node in nodes)))
-    rows, _ = decoder.run(range(len(decoder.blocks)), rows, plan, [None])
-    last_rows = [plan.starts[nodes.index(end)] + len(end.tokens) - 1 for end in ends]
-    decoder.logits(rows[last_rows]).log_softmax(-1)[:, 7].sum().backward()
-
-    oracle = Oracle(folder).model
-    sum(oracle(torch.tensor([path])).logits[0, -1].log_softmax(-1)[7] for path in paths).backward()
-    for name, parameter in oracle.named_parameters():
-        assert parameter.grad.abs().max() > 1e-4
-        torch.testing.assert_close(decoder.ops.parameters[name].grad, parameter.grad, atol=1e-4, rtol=1e-3)

@@ -34,7 +34,9 @@ def mixer(ops, name, width):
             return ops.convolve(v(at), taps, "silu", *where)
         if name == "turn":
             return ops.turn(q(at), k(at), biases, strength, speeds(at), *where)
-        gates = Gates(decay, strength, carry if name == "trapezoid" else None, skip, name == "delta")
+        gates = Gates(
+            ops.multiply(decay, -1.0), strength, carry if name == "trapezoid" else None, skip, name == "delta"
+        )
         return ops.scan(q(at), k(at), v(at), KEY_DIM, gates, *where)
 
     return run

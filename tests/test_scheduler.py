@@ -16,14 +16,14 @@ NOUL = {"q": umbel.Noul("Late?")}
 class Desk:
     def __init__(self, folder, **options):
         self.model = umbel.load(folder, **options)
-        self.scheduler = Scheduler(self.model._engine)
+        self.scheduler = Scheduler()
 
     def submit(self, state, questions=NOUL):
         decider = self.model._decider
         inquiry = decider.prepare(decider.prompts.stem(state), questions)
-        work = self.scheduler.plan(inquiry.jobs)
+        work = self.scheduler.plan(decider.engine, inquiry.shares[0].jobs)
         done = self.scheduler.submit(work)
-        done.answers = lambda: decider.finish(inquiry, work.rows())
+        done.answers = lambda: decider.finish(inquiry, [work.rows()])
         return done
 
     def round(self):

@@ -64,6 +64,11 @@ auto bound_turn(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows q, 
   });
 }
 
+auto bound_pool(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows x, Index first) {
+  return mixed<Recurrent>(plan, incoming, 2 * x.shape(1),
+                          [&](const Origins& origins, Rows out) { return pool(cpu, plan, origins, view(x), first, out); });
+}
+
 }  // namespace
 
 void bind_mixers(nb::module_& module, nb::class_<Cpu>& cpu) {
@@ -92,7 +97,8 @@ void bind_mixers(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def("convolve", bound_convolve, "plan"_a, "incoming"_a, "x"_a, "taps"_a, "bias"_a.none(), "activation"_a)
       .def("scan", bound_scan, "plan"_a, "incoming"_a, "q"_a, "k"_a, "v"_a, "key_dim"_a, "decay"_a, "strength"_a,
            "carry"_a.none(), "skip"_a.none(), "delta"_a)
-      .def("turn", bound_turn);
+      .def("turn", bound_turn)
+      .def("pool", bound_pool);
 }
 
 }  // namespace umbel

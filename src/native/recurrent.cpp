@@ -131,6 +131,27 @@ std::vector<Recurrent> convolve(Cpu& cpu, const Plan& plan, const Origins& origi
   return kept;
 }
 
+std::vector<Recurrent> pool(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, Index first, Rows out) {
+  constexpr Index kColumns = 512;  // of one task; its state is their sums, then their largest values
+  check_rows(plan, {x});
+  std::vector<Index> counts;
+  for (const Plan::Node& node : plan.nodes)
+    for (Index row = 0; row < node.length; ++row) counts.push_back(node.depth + row + 1 - first);
+  auto advance = [&](Index part, Index first_row, Index rows, float* sums) {
+    const Index column = part * kColumns, width = std::min(kColumns, x.width - column);
+    float* const tops = sums + kColumns;
+    for (Index row = first_row; row < first_row + rows; ++row) {
+      const float* const from = row_of(x, row) + column;
+      float* const to = row_of(out, row) + column;
+      const float share = 1.0f / float(std::max<Index>(1, counts[row]));
+      for (Index i = 0; i < (counts[row] > 0 ? width : 0); ++i) sums[i] += from[i], tops[i] = std::max(tops[i], from[i]);
+      for (Index i = 0; i < width; ++i) to[i] = sums[i] * share;
+      std::copy_n(tops, width, to + x.width);
+    }
+  };
+  return walk(cpu, plan, origins, divide_up(x.width, kColumns), 2 * kColumns, advance);
+}
+
 std::vector<Recurrent> scan(Cpu& cpu, const Plan& plan, const Origins& origins, Scan job) {
   const bool trapezoid = job.rule == Rule::kTrapezoid;
   const Rows carry = trapezoid ? job.carry : job.decay;

@@ -5,7 +5,8 @@ from umbel.decisions.questions import Choice, Noul, Score
 from umbel.engine.prefix import Prefix
 from umbel.errors import AuditError, ContextError, InputError, ModelError, UmbelError, UnsupportedError
 from umbel.generation.growing import Completion, Step
-from umbel.model import Model, load
+from umbel.loading import load
+from umbel.model import Model
 from umbel.session import Session
 from umbel.version import VERSION
 

@@ -23,6 +23,10 @@ class ContextError(InputError):
         return f"the input needs {about}{self.tokens:,} tokens but the limit is {self.limit:,}; shorten it"
 
 
+class StaleError(InputError):
+    """A prefix or session that was read under other weights, or in another numeric mode."""
+
+
 class ModelError(UmbelError):
     """A model that cannot be found, downloaded or read."""
 

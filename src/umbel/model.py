@@ -1,19 +1,23 @@
-"""`umbel.load` and the model that it returns."""
+"""The model that `umbel.load` returns."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from umbel.adapters.adapter import Adapter
+from umbel.adapters.readers import readers_for
 from umbel.arguments import whole_number
 from umbel.decisions.answers import Answers
 from umbel.decisions.content import Content
 from umbel.decisions.decider import Decider
+from umbel.decisions.kev_prompts import KevPrompts
 from umbel.decisions.prompts import Prompts
 from umbel.decisions.questions import Questions
+from umbel.decisions.readout import softmax
+from umbel.decisions.rounds import Round, round_scores
 from umbel.engine.engine import Branch, Engine, Job
 from umbel.engine.paths import jobs_for
 from umbel.engine.prefix import Prefix, snapshot_of
@@ -21,9 +25,9 @@ from umbel.errors import InputError, ModelError, UnsupportedError
 from umbel.generation.generator import Generator, Prompt
 from umbel.generation.growing import Completion, Step, gather
 from umbel.models.folder import Folder
-from umbel.models.loader import load_decoder
-from umbel.ops import open_ops
-from umbel.ops.interface import Floats, Ops
+from umbel.models.loader import Loaded
+from umbel.models.scorers import POINTING, make_scorer
+from umbel.ops.interface import Floats
 from umbel.ops.native import NativeOps
 from umbel.session import Contents, Session, Settings
 from umbel.text.chat import read_end_tokens, read_frame
@@ -31,11 +35,8 @@ from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import Ids, checked_ids
 from umbel.version import VERSION
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_CACHE_BYTES = 2 << 30
 DEFAULT_CHECKPOINT_BYTES = 512 << 20
 DEFAULT_NEW_TOKENS = 128
-MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,21 @@ class Stats:
 class Model:
     """Made by `umbel.load`. Any number of threads may use it at once."""
 
-    def __init__(self, folder: Folder, ops: Ops, cache_bytes: int) -> None:
-        decoder, identity = load_decoder(folder, ops)
-        self._folder = folder
-        self._engine = Engine(decoder, cache_bytes)
+    def __init__(self, folder: Folder, adapter: Adapter, loaded: Loaded, engine: Engine) -> None:
+        self._folder, self._adapter, self._loaded, self._engine = folder, adapter, loaded, engine
         self._tokenizer_json = folder.text("tokenizer.json")
         self._frame = read_frame(folder)
         self._end_tokens = read_end_tokens(folder)
-        self.name = folder.name
-        self.precision = ops.precision
+        decoder = engine.decoder
+        self._scorer = make_scorer(decoder, adapter.readout, adapter.tensors) if adapter.readout in POINTING else None
+        self.name = adapter.name or folder.name
+        self.precision = decoder.ops.precision
         self.vocab_size = decoder.vocabulary
         self.context_length = decoder.context
-        parts = VERSION, identity, ops.arithmetic, *self._frame, self._tokenizer_json or ""
+        parts = VERSION, engine.identity, adapter.readout_digest(), *self._frame, self._tokenizer_json or ""
         self.fingerprint = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+        if adapter.readout != "base":
+            _ = self._decider  # a damaged read-out is refused now, not at the first question
 
     def __repr__(self) -> str:
         return f"<umbel.Model {self.name} {self.precision}>"
@@ -95,6 +98,19 @@ class Model:
         jobs, order = jobs_for(runs)
         rows = [row for outcome in self._engine.run(jobs) for row in outcome.rows]
         return self._engine.all_logits([rows[index] for index in np.argsort(order)])
+
+    def decide(self, ids: Sequence[int], rounds: Iterable[Round], *, readout: str = "labels") -> list[list[float]]:
+        """Each round's probabilities. A round is the index in `ids` of a deciding token, and its options.
+
+        For `labels` the options are token ids. For `pointer`, `qk-mean`, `qk-concat`, `qk-merged` and `qk-layers`
+        they are the indexes of the tokens that close them. An adapter's own read-out has its temperature.
+        """
+        own, scorer = readout == self._adapter.readout, self._scorer
+        if not (own and scorer):
+            scorer = None if readout == "labels" else make_scorer(self._engine.decoder, readout, {})
+        scores = round_scores(self._engine, checked_ids(ids, self.vocab_size), rounds, scorer)
+        temperature = self._adapter.temperatures.get("choice", 1) if own else 1
+        return [softmax([score / temperature for score in round_]) for round_ in scores]
 
     def session(
         self, *, max_tokens: int | None = None, checkpoint_bytes: int = DEFAULT_CHECKPOINT_BYTES, audit: bool = False
@@ -157,7 +173,7 @@ class Model:
     def stats(self) -> Stats:
         cache = self._engine.cache.stats
         return Stats(
-            computed_tokens=self._engine.computed_tokens,
+            computed_tokens=self._engine.tally.computed_tokens,
             reused_tokens=cache.reused_tokens,
             cache_hits=cache.hits,
             cache_misses=cache.misses,
@@ -196,31 +212,7 @@ class Model:
 
     @cached_property
     def _decider(self) -> Decider:
-        return Decider(self._engine, Prompts(self._tokenizer, self._frame, self.context_length))
-
-
-def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
-    *,
-    precision: str = "fp32",
-    revision: str | None = None,
-    device: str = "cpu",
-    threads: int | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    cache_bytes: int = DEFAULT_CACHE_BYTES,
-) -> Model:
-    """Loads a model by its name on the Hugging Face hub, or from a folder.
-
-    `precision` is `fp32` or `bf16`. `device` is `cpu` for the native kernels; `torch` or a torch device such as
-    `cuda` needs the `torch` extra. `threads` defaults to the cores that this process may use. `cache_bytes` bounds
-    the prefix cache, and 0 turns it off. Adapters are not supported: merge one into its base model first.
-    """
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise InputError(f"model must be a hub name or a folder, not {model!r}")
-    if adapter is not None:
-        raise UnsupportedError("adapters are not supported; merge the adapter into its base model and load that")
-    if threads is not None:
-        threads = whole_number("threads", threads, 1, MOST_THREADS)
-    cache_bytes = whole_number("cache_bytes", cache_bytes, 0)
-    ops = open_ops(device, precision, threads)
-    return Model(Folder(model, revision), ops, cache_bytes)
+        adapter, tokenizer, context = self._adapter, self._tokenizer, self.context_length
+        prompts = KevPrompts(tokenizer, context) if adapter.kev else Prompts(tokenizer, self._frame, context)
+        readers = readers_for(adapter, self._engine, prompts, self._scorer)
+        return Decider(self._engine, prompts, readers, adapter.temperatures)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from umbel.arguments import whole_number
 from umbel.decisions.answers import Answers
-from umbel.decisions.content import as_text
 from umbel.decisions.decider import Decider
 from umbel.decisions.questions import Questions
 from umbel.engine.audit import Trace, audit
 from umbel.engine.engine import Engine
 from umbel.engine.prefix import Prefix
 from umbel.engine.track import Track
-from umbel.errors import ContextError, InputError
+from umbel.errors import ContextError, InputError, StaleError
 from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids, checked_ids, join, shared_length
 
@@ -105,16 +105,16 @@ class Session:
 
     def update(self, document: Piece | Mapping[str, Any]) -> Floats:
         """Replaces the document with ids, text or a JSON object."""
-        with self._lock:
+        with self._guarded():
             old = self._open()
             if isinstance(document, str | Mapping):
-                text = as_text(document)
+                text = self._decider().prompts.render(document)
                 return self._move(old, self._decider().prompts.stem(text), text)
             return self._move(old, checked_ids(document, self._engine.decoder.vocabulary), None)
 
     def edit(self, start: int, stop: int, replacement: Piece) -> Floats:
         """As `document[start:stop] = replacement`, except that a position outside the document is refused."""
-        with self._lock:
+        with self._guarded():
             old = self._open()
             start = whole_number("start", start, 0, self._size())
             stop = whole_number("stop", stop, start, self._size())
@@ -142,7 +142,7 @@ class Session:
 
     def ask(self, questions: Questions) -> Answers:
         """What `model.ask` answers about the current document, to the bit."""
-        with self._lock:
+        with self._guarded():
             now, decider = self._filled(), self._decider()
             if now.text is not None:
                 return decider.ask(now.track.end.ids, questions, now.track.end)
@@ -166,6 +166,15 @@ class Session:
         """Frees everything, for good."""
         with self._lock:
             self._contents = None
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except StaleError:  # on a torch device: nothing that it holds can be used again
+                self.close()
+                raise
 
     def _open(self) -> Contents:
         if (contents := self._contents) is None:

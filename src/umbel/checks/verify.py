@@ -1,10 +1,12 @@
 """Checks each claim of the same-bits promise on seeded random paths."""
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 
@@ -57,7 +59,7 @@ def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterato
         f"on {threads} thread(s), not {ops.threads}", load_again(threads=threads).logits(paths), alone, tolerance
     )
     if isinstance(ops, NativeOps) and model.precision == "fp32":
-        yield from _instruction_sets(model, ops, paths[-1])
+        yield from _instruction_sets(model, ops, load_again, paths[-1])
     yield from _sessions(model, paths, alone, draw, tolerance)
     if tolerance is None:  # elsewhere rounding may tip a draw
         yield _samples(model, paths)
@@ -136,11 +138,14 @@ def _samples(model: Model, paths: list[list[int]]) -> Check:
     return compare("a sample among other samples", np.array(among.ids), np.array(alone.ids))
 
 
-def _instruction_sets(model: Model, ops: NativeOps, path: list[int]) -> Iterator[Check]:
+def _instruction_sets(
+    model: Model, ops: NativeOps, load_again: Callable[..., Model], path: list[int]
+) -> Iterator[Check]:
     for name in _native.instruction_sets():
         if name != ops.name:
             tokens = path[:3] if name == "generic" else path  # it can be a hundred times slower
-            other = Model(model._folder, NativeOps(model.precision, ops.threads, name), 0)
+            with patch.dict(os.environ, UMBEL_ISA=name):
+                other = load_again()
             yield compare(f"on {name}, not {ops.name}", other.logits([tokens]), _cold(model, [tokens]))
 
 
@@ -149,8 +154,9 @@ def _questions(model: Model, tolerance: float | None) -> Check:
     if model._tokenizer_json is None:
         return Check(claim, "skipped", "the model has no tokenizer")
     options = ["delivery", "price", "quality"]
+    other_order = options if model._adapter.kev else options[::-1]  # Kev's prompt keeps the caller's order
     alone = model.ask(state, {"a": Choice("What is it about?", options)})["a"]
-    among = model.ask(state, {"b": Noul("Was it late?"), "c": Choice("What is it about?", options[::-1])})["c"]
+    among = model.ask(state, {"b": Noul("Was it late?"), "c": Choice("What is it about?", other_order)})["c"]
     found, expected = (np.array([answer.probabilities[name] for name in options]) for answer in (among, alone))
     return compare(claim, found, expected, tolerance)
 
@@ -161,6 +167,8 @@ def _against_transformers(model: Model, paths: list[list[int]], alone: Floats) -
         return Check(claim, "skipped", oracle.MISSING)
     if "ssm_cfg" in model._folder.json("config.json"):
         return Check(claim, "skipped", "transformers has no Mamba-3")
+    if model._loaded.changed:
+        return Check(claim, "skipped", "the adapter changes the weights")
     reference = oracle.Oracle(model._folder.path)
     expected = np.concatenate([reference.separate([path]) for path in paths])
     return compare(claim, alone, expected, ROUNDING[model.precision])

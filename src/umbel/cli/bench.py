@@ -6,7 +6,8 @@ from typing import Any
 
 from umbel.arguments import whole_number
 from umbel.checks.bench import WORKLOADS, benchmark
-from umbel.cli.options import SMALL_MODEL, add_command, load_model, progress
+from umbel.cli.options import add_command, load_model, progress
+from umbel.loading import SMALL_MODEL
 
 NOTES = "workloads (prefix tokens + branches x tokens):\n" + "".join(
     f"  {name:<10}{w.prefix} + {w.branches} x {w.length}\n" for name, w in WORKLOADS.items()

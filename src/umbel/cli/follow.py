@@ -8,7 +8,6 @@ from typing import Any
 
 from umbel.cli.options import progress
 from umbel.cli.request import parse_state
-from umbel.decisions.content import as_text
 from umbel.decisions.questions import Questions
 from umbel.decisions.wire import response_body
 from umbel.errors import InputError
@@ -32,7 +31,7 @@ def follow(model: Model, path: str, questions: Questions) -> None:
     answered = tried = None
     for _ in _possible_changes(path):
         try:
-            text = as_text(read_growing(path))
+            text = model._decider.prompts.render(read_growing(path))
             if text == tried:
                 continue
             tried = text

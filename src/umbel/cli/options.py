@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from umbel.model import DEFAULT_MODEL, Model, load
+from umbel.errors import InputError
+from umbel.loading import DEFAULT_MODEL, load
+from umbel.model import Model
 from umbel.ops import PRECISIONS
-
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_command(
@@ -27,20 +27,28 @@ def add_command(
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # a new flag must never break a script that shortened an old one
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, usual_model=model)
     group = parser.add_argument_group("model")
-    group.add_argument("--model", default=model, help="hub name or folder (default: %(default)s)")
+    group.add_argument("--model", help=f"hub name or folder (default: the adapter's base, or {model})")
     group.add_argument("--revision", help="branch, tag or commit on the hub")
     group.add_argument("--precision", default="fp32", help=f"{' or '.join(PRECISIONS)} (default: %(default)s)")
     group.add_argument("--device", default="cpu", help="cpu (native, the default), torch, or a torch device")
     group.add_argument("--threads", type=int, help="default: the cores that this process may use")
-    group.add_argument("--adapter", help=argparse.SUPPRESS)  # refused by name, with what to do instead
+    group.add_argument("--invariant", action="store_true", help="on a torch device, run in blocks of fixed shape")
+    group.add_argument("--adapter", action="append", default=[], help="from `umbel train`, a PEFT LoRA, or Kev's")
     return parser
 
 
 def load_model(options: argparse.Namespace, **overrides: Any) -> Model:
-    settings = {name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "adapter")}
-    return load(options.model, **settings | overrides)
+    if len(options.adapter) > 1:
+        raise InputError("give one --adapter; only `umbel serve` takes several")
+    settings = {name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "invariant")}
+    model, adapter = (options.model, options.adapter[0]) if options.adapter else (model_name(options), None)
+    return load(model, adapter=adapter, **settings | overrides)
+
+
+def model_name(options: argparse.Namespace) -> str:
+    return str(options.usual_model if options.model is None else options.model)
 
 
 def progress(message: str) -> None:

@@ -7,14 +7,17 @@ from dataclasses import fields
 from typing import Any
 
 from umbel.arguments import whole_number
-from umbel.cli.options import add_command, load_model
+from umbel.cli.options import add_command, model_name
 from umbel.decisions.content import MOST_NESTING
 from umbel.errors import InputError
-from umbel.model import DEFAULT_CACHE_BYTES
+from umbel.loading import DEFAULT_CACHE_BYTES, Loader
+from umbel.model import Model
 from umbel.server.settings import Access, Limits
 
 NOTES = """to move from the hosted service:
   export TYPESAFE_BASE_URL=http://127.0.0.1:8000 TYPESAFE_API_KEY=local
+to offer several adapters, each under a model name:
+  umbel serve --adapter tickets=./tickets --adapter reviews=./reviews
 The playground is at / and the API's description at /docs."""
 
 
@@ -36,6 +39,26 @@ def register(commands: Any) -> None:
         group.add_argument(_flag(limit.name), type=int, default=limit.default, metavar="N", help=meaning)
 
 
+def _load_models(options: argparse.Namespace) -> tuple[Model, dict[str, Model]]:
+    """The usual model, and those that a request must name."""
+    sources: dict[str | None, str] = {}
+    for text in options.adapter:
+        named = None if os.path.isdir(text) else re.fullmatch(r"([\w.-]+)=(.+)", text)
+        name, source = named.groups() if named else (None, text)
+        if name in sources:
+            raise InputError(
+                f"two adapters are named {name}" if name else "name all adapters but one: --adapter NAME=FOLDER"
+            )
+        sources[name] = source
+    loader = Loader(options.precision, options.device, options.threads, options.cache_bytes, options.invariant)
+    models = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
+    usual = models.pop(None, None)
+    if usual is None:
+        first = next(iter(models.values()), None)
+        usual = loader.load(*first._folder.origin) if first else loader.load(model_name(options), options.revision)
+    return usual, {str(name): model for name, model in models.items()}
+
+
 def run(options: argparse.Namespace) -> int:
     from umbel.server.guards import host_name  # the web stack is slow to import, and other commands need none of it
     from umbel.server.process import serve
@@ -53,11 +76,5 @@ def run(options: argparse.Namespace) -> int:
     if not all(hosts):
         raise InputError("--allow-host must be a host name such as example.com")
     port = whole_number("--port", options.port, 0, 65535)
-    serve(
-        lambda: load_model(options, cache_bytes=options.cache_bytes),
-        options.host,
-        port,
-        limits,
-        Access(key, hosts, origins),
-    )
+    serve(lambda: _load_models(options), options.host, port, limits, Access(key, hosts, origins))
     return 0

@@ -13,6 +13,7 @@ from umbel.decisions.questions import Choice, Noul, Question
 class NoulAnswer:
     type: str = field(default="noul", init=False, repr=False)
     noul: float  # the probability of yes
+    readout: str = "base"  # or the trained read-out that gave it
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class ChoiceAnswer:
     choice: str
     confidence: float
     probabilities: dict[str, float]
+    readout: str = "base"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class ScoreAnswer:
     confidence: float
     probabilities: dict[str, float]
     legend: dict[str, Any]
+    readout: str = "base"
 
 
 Answer: TypeAlias = NoulAnswer | ChoiceAnswer | ScoreAnswer
@@ -43,17 +46,19 @@ class Answers(dict[str, Any]):
         self.input_tokens = input_tokens
 
 
-def answer(question: Question, probabilities: Sequence[float]) -> Answer:
+def answer(question: Question, probabilities: Sequence[float], readout: str = "base") -> Answer:
     """`probabilities` are of no and yes, of a choice's options sorted by name, or of a score's levels."""
     if isinstance(question, Noul):
-        return NoulAnswer(probabilities[1])
+        return NoulAnswer(probabilities[1], readout)
     count, top = len(probabilities), max(probabilities)
     best = probabilities.index(top)
     if isinstance(question, Choice):
         names = sorted(question.criteria)
         by_name = dict(zip(names, probabilities, strict=True))
         confidence = (top - 1 / count) / (1 - 1 / count) if count > 1 else 1.0
-        return ChoiceAnswer(names[best], _clamped(confidence), {name: by_name[name] for name in question.criteria})
+        return ChoiceAnswer(
+            names[best], _clamped(confidence), {name: by_name[name] for name in question.criteria}, readout
+        )
     spread = math.fsum(p * abs(level - best) for level, p in enumerate(probabilities))
     even_spread = math.fsum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return ScoreAnswer(
@@ -64,7 +69,15 @@ def answer(question: Question, probabilities: Sequence[float]) -> Answer:
             str(i): as_text(level) if isinstance(level, int | float) else level
             for i, level in enumerate(question.criteria)
         },
+        readout,
     )
+
+
+def probabilities_of(found: Answer) -> list[float]:
+    """In the order that `answer` takes them."""
+    if isinstance(found, NoulAnswer):
+        return [1 - found.noul, found.noul]
+    return [p for _, p in (sorted if isinstance(found, ChoiceAnswer) else list)(found.probabilities.items())]
 
 
 def _clamped(x: float) -> float:

@@ -1,5 +1,6 @@
 """The three kinds of question, and their wire format."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -100,3 +101,26 @@ def read_questions(questions: object) -> dict[str, Question]:
         except InputError as error:
             raise InputError(f"question {name!r}: {error}") from None
     return checked
+
+
+def kind_of(question: Question) -> str:
+    return type(question).__name__.lower()
+
+
+def option_keys(question: Question) -> list[str]:
+    """In the order that all probabilities follow. A choice's are sorted, so the caller's order changes no bit."""
+    if isinstance(question, Noul):
+        return ["false", "true"]
+    return sorted(question.criteria) if isinstance(question, Choice) else [*map(str, range(len(question.criteria)))]
+
+
+def wording(question: Question) -> str:
+    """Equal for two questions exactly when they read the same. Ids, and the order of options, play no part."""
+    criteria = question.criteria or {}
+    parts = [criteria.get(key) for key in option_keys(question)] if isinstance(criteria, Mapping) else criteria
+    texts = [as_text(part).strip() for part in (question.instructions, *parts)]
+    return json.dumps([kind_of(question), option_keys(question), texts])
+
+
+def as_wire(question: Question) -> dict[str, Any]:
+    return {"type": kind_of(question), "instructions": question.instructions, "criteria": question.criteria}

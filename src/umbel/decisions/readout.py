@@ -23,34 +23,34 @@ class Readout:
     def __init__(self, prompt: Ids, replies: Sequence[list[int]], wants_prior: bool) -> None:
         self.prompt, self.count = prompt, len(replies)
         self.digest = hashlib.sha256(prompt.tobytes() + repr(replies).encode()).digest()
-        self._forks: list[tuple[list[int], dict[int, list[int]]]] = []  # tokens before it; next token → replies
-        self._twins: list[list[int]] = []  # replies with the same tokens, which share their probability
+        self.forks: list[tuple[list[int], dict[int, list[int]]]] = []  # tokens before it; next token → replies
+        self.twins: list[list[int]] = []  # replies with the same tokens, which share their probability
         open_groups = [(0, list(range(len(replies))))]
         while open_groups:
             depth, members = open_groups.pop()
             if len(members) == 1 or any(len(replies[member]) == depth for member in members):
-                self._twins.append(members)
+                self.twins.append(members)
                 continue
             ways = defaultdict(list)
             for member in members:
                 ways[replies[member][depth]].append(member)
             if len(ways) > 1:
-                self._forks.append((replies[members[0]][:depth], ways))
+                self.forks.append((replies[members[0]][:depth], ways))
             open_groups += [(depth + 1, group) for group in ways.values()]
-        self.wants_prior = wants_prior and bool(self._forks)
+        self.wants_prior = wants_prior and bool(self.forks)
 
     def branches(self) -> list[Branch]:
         """One for each fork, from the state's end. A question with a single reply has none."""
-        return [Branch(join(before), lead=self.prompt) for before, _ in self._forks]
+        return [Branch(join(before), lead=self.prompt) for before, _ in self.forks]
 
     def log_probabilities(self, logits: Iterable[Floats]) -> list[float]:
         """Takes one row of logits for each of `branches`, and leaves the rest of an iterator alone."""
         totals = [0.0] * self.count
-        for (_, ways), row in zip(self._forks, logits, strict=False):
+        for (_, ways), row in zip(self.forks, logits, strict=False):
             for share, members in zip(log_softmax(row[list(ways)].tolist()), ways.values(), strict=True):
                 for member in members:
                     totals[member] += share
-        for members in self._twins:
+        for members in self.twins:
             for member in members:
                 totals[member] -= _log(len(members))
         return totals

@@ -4,13 +4,13 @@ import json
 from collections import Counter
 from typing import Any, NoReturn
 
-from umbel.decisions.answers import Answers
+from umbel.decisions.answers import Answer, Answers
 from umbel.errors import InputError
 
 IMAGE_STARTS = ("data:image/", "iVBORw0KGgo", "/9j/")  # a data URL, or PNG or JPEG in base64
 
 
-def parse_json(text: str, source: str) -> Any:
+def parse_json(text: str, source: str, first_line: int = 1) -> Any:
     """Strict where Python is lenient: a repeated key would lose a question or an option silently."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,7 +26,8 @@ def parse_json(text: str, source: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique, parse_constant=refuse)
     except json.JSONDecodeError as error:
-        raise InputError(f"{source}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+        line = first_line + error.lineno - 1
+        raise InputError(f"{source}: broken JSON at line {line}, column {error.colno}: {error.msg}") from None
     except RecursionError:
         raise InputError(f"{source}: the JSON is nested too deeply") from None
     except InputError:
@@ -64,10 +65,16 @@ def _image_field(request: dict[str, Any]) -> str | None:
     return None
 
 
+def _answer_body(answer: Answer) -> dict[str, Any]:
+    return {"type": answer.type} | {
+        "x_readout" if key == "readout" else key: value for key, value in vars(answer).items()
+    }
+
+
 def response_body(model: str, fingerprint: str, answers: Answers) -> dict[str, Any]:
     return {
         "model": model,
-        "answers": {name: {"type": answer.type, **vars(answer)} for name, answer in answers.items()},
+        "answers": {name: _answer_body(answer) for name, answer in answers.items()},
         "usage": {"input_tokens": answers.input_tokens, "output_tokens": 0},
         "x_fingerprint": fingerprint,
     }

@@ -20,15 +20,14 @@ class CacheStats:
 
 
 class PrefixCache:
-    """Least recently used snapshots under a byte budget. One cache serves one loaded model.
+    """Least recently used snapshots under a byte budget.
 
     Keys and values serve any prefix of their entry. A recurrent state serves its entry's whole path only, so a
     hybrid's checkpoints are entries of their own.
     """
 
-    def __init__(self, budget: int, recurrent: bool) -> None:
+    def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._recurrent = recurrent
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, Snapshot] = OrderedDict()
         self._keys: list[bytes] = []  # sorted, so a path's longest match is its neighbour
@@ -45,13 +44,13 @@ class PrefixCache:
             while self._entries:
                 self._drop(next(iter(self._entries)))
 
-    def find(self, ids: Ids) -> tuple[Snapshot, int]:
+    def find(self, tag: bytes, ids: Ids, recurrent: bool) -> tuple[Snapshot, int]:
         """The deepest point from which `ids` can go on, and how far any entry agrees with them.
 
-        A point at their end has the last row.
+        A point at their end has the last row. Entries with another tag are never used.
         """
         with self._lock:
-            key, depth, shared = self._locate(ids)
+            key, depth, shared = self._locate(tag, ids, recurrent)
             if not depth:
                 self._stats.misses += 1
                 return START, shared
@@ -60,33 +59,33 @@ class PrefixCache:
             self._stats.reused_tokens += depth
             return self._entries[key].cut(depth), shared
 
-    def peek(self, ids: Ids) -> int:
+    def peek(self, tag: bytes, ids: Ids, recurrent: bool) -> int:
         """The depth that `find` would give. It counts as no use."""
         with self._lock:
-            return self._locate(ids)[1]
+            return self._locate(tag, ids, recurrent)[1]
 
-    def _locate(self, ids: Ids) -> tuple[bytes, int, int]:
-        key, shared = self._longest_match(ids)
-        if not self._recurrent:
-            return key, shared if key == ids.tobytes() else max(0, min(shared, len(ids) - 1)), shared
+    def _locate(self, tag: bytes, ids: Ids, recurrent: bool) -> tuple[bytes, int, int]:
+        own = tag + ids.tobytes()
+        at = bisect_left(self._keys, own)
+        shared, key = max((self._shared(tag, ids, place), self._key_at(place)) for place in (at - 1, at))
+        if not recurrent:
+            return (own, len(ids), shared) if own in self._entries else (key, max(0, min(shared, len(ids) - 1)), shared)
         depth = shared
-        while depth and ids[:depth].tobytes() not in self._entries:
-            depth = self._shared_with_predecessor(ids[:depth])
-        return ids[:depth].tobytes(), depth, shared
+        # Every entry that is a shorter prefix of a path is also a prefix of the key just before that path's.
+        while depth and (key := tag + ids[:depth].tobytes()) not in self._entries:
+            depth = self._shared(tag, ids[:depth], bisect_left(self._keys, key) - 1)
+        return key, depth, shared
 
-    def _longest_match(self, ids: Ids) -> tuple[bytes, int]:
-        at = bisect_left(self._keys, ids.tobytes())
-        matches = [(key, shared_length(self._entries[key].ids, ids)) for key in self._keys[max(0, at - 1) : at + 1]]
-        return max(matches, key=lambda match: match[1], default=(b"", 0))
+    def _key_at(self, place: int) -> bytes:
+        return self._keys[place] if 0 <= place < len(self._keys) else b""
 
-    def _shared_with_predecessor(self, ids: Ids) -> int:
-        """Every entry that is a shorter prefix of `ids` is also a prefix of the key just before theirs."""
-        at = bisect_left(self._keys, ids.tobytes())
-        return shared_length(self._entries[self._keys[at - 1]].ids, ids) if at else 0
+    def _shared(self, tag: bytes, ids: Ids, place: int) -> int:
+        entry = self._entries.get(self._key_at(place))
+        return shared_length(entry.ids, ids) if entry and entry.tag == tag else 0
 
     def store(self, snapshot: Snapshot) -> None:
         """A snapshot above the whole budget is not stored and evicts nothing."""
-        key = snapshot.ids.tobytes()
+        key = snapshot.tag + snapshot.ids.tobytes()
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from umbel.engine.cache import PrefixCache
 from umbel.engine.checkpoints import measure_checkpoint, spaced_depths
 from umbel.engine.runner import ForestRun
 from umbel.engine.snapshot import START, Snapshot
-from umbel.errors import ContextError, InputError
+from umbel.errors import ContextError, InputError, StaleError
 from umbel.models.decoder import Decoder, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
@@ -50,17 +51,35 @@ class Outcome:
     checkpoints: list[Snapshot]  # shallow to deep
 
 
+class Tally:
+    def __init__(self) -> None:
+        self.computed_tokens = 0
+        self._lock = threading.Lock()
+
+    def add(self, tokens: int) -> None:
+        with self._lock:
+            self.computed_tokens += tokens
+
+
 class Engine:
     """Safe under threads: a run owns all that it changes, except for the cache, which locks."""
 
     most_rows = 512
     most_nodes = 128  # each may copy a partial page
 
-    def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
-        self.decoder = decoder
-        self.cache = PrefixCache(cache_bytes, bool(decoder.recurrent_layers))
-        self.computed_tokens = 0
-        self._lock = threading.Lock()
+    def __init__(self, decoder: Decoder, identity: str, cache: PrefixCache, tally: Tally) -> None:
+        """`identity` names the weights, so that engines with other weights may share the cache."""
+        self.decoder, self.identity, self.cache, self.tally = decoder, identity, cache, tally
+
+    def view(self, decoder: Decoder) -> "Engine":
+        """For other rows of the same weights. It shares the cache's budget and the counters, but no entry."""
+        return self if decoder is self.decoder else Engine(decoder, self.identity, self.cache, self.tally)
+
+    def tag(self) -> bytes:
+        return xxhash.xxh3_128_digest(f"{self.identity} {self.decoder.view_name} {self.decoder.ops.mode()}".encode())
+
+    def cached_depth(self, stem: Ids) -> int:
+        return self.cache.peek(self.tag(), stem, bool(self.decoder.recurrent_layers))
 
     def check(self, job: Job) -> None:
         lengths = job.path_lengths()
@@ -75,16 +94,20 @@ class Engine:
 
     def resume(self, stem: Ids) -> tuple[Snapshot, list[int]]:
         """Where the cache lets `stem` start, and the depths after that at which it wants checkpoints."""
-        start, shared = self.cache.find(stem) if len(stem) else (START, 0)
-        if not (self.decoder.recurrent_layers and self.cache.budget):
+        recurrent = bool(self.decoder.recurrent_layers)
+        start, shared = self.cache.find(self.tag(), stem, recurrent) if len(stem) else (START, 0)
+        if not (recurrent and self.cache.budget):
             return start, []
         most = self.cache.budget // CHECKPOINT_SHARE // self.checkpoint_bytes
         parting = [shared] if start.depth < shared < len(stem) else []
         return start, sorted({*parting, *spaced_depths(start.depth, len(stem), most)})
 
     def run(self, jobs: Sequence[Job], watch: Watch | None = None) -> list[Outcome]:
+        tag = self.tag()
         for job in jobs:
             self.check(job)
+            if job.start and job.start.depth and job.start.tag != tag:
+                raise StaleError("the model's weights or numeric mode have changed since this was read; read it again")
         beginnings = [(job.start, job.marks) if job.start else self.resume(job.stem) for job in jobs]
         roots: dict[Node, Snapshot] = {}
         by_path: dict[bytes, Node] = {}
@@ -105,12 +128,11 @@ class Engine:
         run = ForestRun(self.decoder, roots, watch)
         reads = [(node, 1) for node in kept] + [leaf for ends in leaves for leaf in ends]
         run.compute(reads, self.most_rows, self.most_nodes)
-        with self._lock:
-            self.computed_tokens += run.tokens
+        self.tally.add(run.tokens)
 
         outcomes = []
         for job, (start, _), nodes, ends in zip(jobs, beginnings, points, leaves, strict=True):
-            taken = [Snapshot(job.stem[: node.end], run.states[node], run.rows(node, 1)) for node in nodes]
+            taken = [Snapshot(job.stem[: node.end], run.states[node], run.rows(node, 1), tag) for node in nodes]
             if job.start is None:
                 for snapshot in taken:
                     self.cache.store(snapshot)

@@ -27,7 +27,7 @@ class Reading:
     def left(self) -> int:
         if self._at:
             return len(self._tokens) - self._at.depth
-        return len(self._tokens) - (0 if self._parent else self._engine.cache.peek(self._tokens))
+        return len(self._tokens) - (0 if self._parent else self._engine.cached_depth(self._tokens))
 
     def job(self, most: int, branches: Sequence[Branch] = ()) -> Job:
         if self._at is None:
@@ -78,6 +78,7 @@ class Work:
     """Jobs whose branches each read one row. `reading_of` lets equal stems share their progress."""
 
     def __init__(self, engine: Engine, jobs: Sequence[Job], reading_of: Callable[[Ids], Reading]) -> None:
+        self.engine = engine
         self._readings = [reading_of(job.stem) for job in jobs]
         self._ends: list[list[Node]] = []
         self._parts: deque[Part] = deque()

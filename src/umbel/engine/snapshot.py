@@ -17,6 +17,7 @@ class Snapshot:
     ids: Ids
     states: States
     last_row: Floats | None  # [1, width], after the last block; a cut snapshot has none
+    tag: bytes = b""  # names the layers, weights and numeric mode that made it
 
     @property
     def depth(self) -> int:
@@ -27,7 +28,7 @@ class Snapshot:
         if depth == self.depth:
             return self
         states = tuple(cast(History, state).cut(depth) for state in self.states)
-        return Snapshot(self.ids[:depth], states, None) if depth else START
+        return Snapshot(self.ids[:depth], states, None, self.tag) if depth else START
 
     def storage(self) -> dict[int, int]:
         """The size in bytes of each block of memory that it keeps alive, by address."""

@@ -46,7 +46,7 @@ class Attention:
         if heads % kv_heads:
             raise ModelError(f"config.json: {heads} attention heads cannot share {kv_heads} key/value heads")
         self.ops, self.rope, self.norms, self.window, self.gated = weights.ops, rope, norms, window, gated
-        self.heads, self.head_dim = heads, head_dim_of(config)
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim_of(config)
         self.scale = 1 / math.sqrt(self.head_dim) if scale is None else scale
         self.q_proj, self.k_proj, self.v_proj = self.projections(
             weights, [count * self.head_dim for count in (heads * (1 + gated), kv_heads, kv_heads)], width, bias
@@ -56,16 +56,23 @@ class Attention:
     def projections(self, weights: Weights, outputs: list[int], inputs: int, bias: bool) -> list[Matrix]:
         return [weights.matrix(f"{name}_proj", size, inputs, bias) for name, size in zip("qkv", outputs, strict=True)]
 
-    def __call__(self, x: Rows, layout: Layout, incoming: Incoming, onto: Rows | None = None) -> Mixed:
-        ops = self.ops
-        q, k, v = ops.linear(x, self.q_proj), ops.linear(x, self.k_proj), ops.linear(x, self.v_proj)
-        if self.gated:
-            q, gate = ops.split(q, self.head_dim, self.head_dim)
+    def queries(self, x: Rows) -> tuple[Rows, Rows | None]:
+        """Before their norm and RoPE; and the gate, if there is one."""
+        q = self.ops.linear(x, self.q_proj)
+        q, gate = self.ops.split(q, self.head_dim, self.head_dim) if self.gated else (q, None)
+        return q, gate
+
+    def placed(self, q: Rows, k: Rows, layout: Layout) -> tuple[Rows, Rows]:
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.rope:
-            q, k = ops.rope(q, layout, self.rope, self.head_dim), ops.rope(k, layout, self.rope, self.head_dim)
+            q, k = (self.ops.rope(x, layout, self.rope, self.head_dim) for x in (q, k))
+        return q, k
+
+    def __call__(self, x: Rows, layout: Layout, incoming: Incoming, onto: Rows | None = None) -> Mixed:
+        ops, (q, gate) = self.ops, self.queries(x)
+        (q, k), v = self.placed(q, ops.linear(x, self.k_proj), layout), ops.linear(x, self.v_proj)
         mixed, states = ops.attention(q, k, v, layout, incoming, self.head_dim, self.scale, self.window)
-        if self.gated:
+        if gate is not None:
             mixed = ops.gate(gate, "sigmoid", mixed)
         return ops.linear(mixed, self.o_proj, onto), states

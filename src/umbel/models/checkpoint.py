@@ -16,7 +16,9 @@ DTYPES = ("F32", "F16", "BF16")
 
 
 class Checkpoint:
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[Path], prefix: str = "") -> None:
+        """`prefix` goes before each stored name."""
+        self._prefix = prefix
         self._unread: dict[str, Any] = {}  # tensor name → its open file
         self._digests: dict[str, str] = {}
         for path in files:
@@ -24,13 +26,14 @@ class Checkpoint:
                 file = safe_open(path, framework="numpy", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is cut off or damaged; download it again ({error})") from error
-            self._unread.update(dict.fromkeys(file.keys(), file))
+            self._unread.update((prefix + name, file) for name in file.keys())  # noqa: SIM118
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._unread[name].get_slice(name).get_shape()) if name in self._unread else None
+        file = self._unread.get(name)
+        return None if file is None else tuple(file.get_slice(name.removeprefix(self._prefix)).get_shape())
 
     def take(self, name: str, shape: tuple[int, ...]) -> Stored:
         found = self.shape(name)
@@ -38,16 +41,23 @@ class Checkpoint:
             raise ModelError(f"the weights have no tensor {name}")
         if found != shape:
             raise ModelError(f"tensor {name} has shape {found}, but config.json implies {shape}")
-        file = self._unread.pop(name)
-        dtype = file.get_slice(name).get_dtype()
+        file, stored_name = self._unread.pop(name), name.removeprefix(self._prefix)
+        dtype = file.get_slice(stored_name).get_dtype()
         if dtype not in DTYPES:
             raise UnsupportedError(f"tensor {name} is stored as {dtype}; Umbel reads {', '.join(DTYPES)}")
         try:
-            tensor: Stored = file.get_tensor(name)
+            tensor: Stored = file.get_tensor(stored_name)
         except (SafetensorError, OSError) as error:
             raise ModelError(f"cannot read tensor {name}: {error}") from error
         self._digests[name] = dtype + xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view("u1").data)
         return tensor
+
+    def matrix_types(self) -> set[str]:
+        slices = (file.get_slice(name.removeprefix(self._prefix)) for name, file in self._unread.items())
+        return {found.get_dtype() for found in slices if len(found.get_shape()) == 2}
+
+    def take_all(self) -> dict[str, Stored]:
+        return {name: self.take(name, self.shape(name) or ()) for name in self.unread()}
 
     def skip(self, name: str) -> None:
         del self._unread[name]

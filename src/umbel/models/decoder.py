@@ -15,6 +15,8 @@ Watch = Callable[[int, Rows], None]  # sees each layer's number and output
 
 
 class Decoder:
+    view_name = "all layers"
+
     def __init__(
         self,
         config: Config,
@@ -49,7 +51,8 @@ class Decoder:
         layout = self.ops.layout(plan)
         by_layer = []
         for layer in layers:
-            rows, states = self.blocks[layer](rows, layout, [path[layer] if path else None for path in incoming])
+            entering = [path[layer] if path else None for path in incoming]
+            rows, states = self.ops.step(self.blocks[layer], rows, layout, entering)
             by_layer.append(states)
             if watch:
                 watch(layer, rows)
@@ -57,5 +60,8 @@ class Decoder:
 
     def logits(self, rows: Rows) -> Rows:
         """Takes rows as the last block leaves them."""
-        logits = self.ops.linear(self.norm(rows), self.head)
+        return self.vocabulary_logits(self.norm(rows))
+
+    def vocabulary_logits(self, normed: Rows) -> Rows:
+        logits = self.ops.linear(normed, self.head)
         return self.after_head(logits) if self.after_head else logits

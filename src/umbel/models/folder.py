@@ -9,6 +9,7 @@ from umbel.errors import ModelError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_MARKS = ("umbel.json", "adapter_config.json", "head.pt")
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -17,6 +18,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     INDEX,
+    *ADAPTER_MARKS,
 )
 
 
@@ -32,7 +34,10 @@ class Folder:
         self.path = Path(os.path.expanduser(self.name))
         self._remote = not self.path.is_dir()
         if self._remote:
-            if not isinstance(source, str) or self.path.exists() or not _is_hub_name(source):
+            if "@" in self.name and revision is None:
+                self.name, _, revision = self.name.rpartition("@")
+                self._revision = revision
+            if not isinstance(source, str) or self.path.exists() or not _is_hub_name(self.name):
                 raise ModelError(f"{self.name!r} is neither a model folder nor a hub name such as owner/model")
             self.path = _cached(self.name, revision) or self._download()
         elif revision is not None:
@@ -58,13 +63,22 @@ class Folder:
             raise ModelError(f"{self.path / name} must hold a JSON object")
         return values
 
-    def weight_files(self) -> list[Path]:
-        names = _weight_names(self)
-        if self._remote and not all((self.path / name).is_file() for name in names):
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """A name and a revision that find these very files again."""
+        return (self.name, self.path.name) if self._remote else (str(self.path.resolve()), None)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def weight_files(self, *names: str) -> list[Path]:
+        """By default, the model's own."""
+        names = names or tuple(_weight_names(self))
+        if self._remote and not all(map(self.has, names)):
             self._revision = self.path.name  # the commit that the config came from
             self._download(*names)
         for name in names:
-            if not (self.path / name).is_file():
+            if not self.has(name):
                 raise ModelError(f"{self.name} has no weights file {name} (only safetensors are read)")
         return [self.path / name for name in names]
 
@@ -109,9 +123,10 @@ def _cached(name: str, revision: str | None) -> Path | None:
     """The snapshot on disk, unless an interrupted download, or another program's, left out what we need."""
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    config, *marks = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", *ADAPTER_MARKS))
     if not isinstance(config, str):
-        return None
+        # A lone adapter_config.json may have been fetched without the head that belongs to it.
+        return next((Path(mark).parent for mark in marks[::2] if isinstance(mark, str)), None)
     path = Path(config).parent
     has_weights = (path / WEIGHTS).is_file() or (path / INDEX).is_file()
     return path if has_weights and (path / "tokenizer.json").is_file() else None

@@ -12,7 +12,7 @@ from umbel.models.blocks import (
 )
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
-from umbel.models.recurrent import UNSTATED_CONTEXT, check_sharing, decay, joined, part, step_size
+from umbel.models.recurrent import UNSTATED_CONTEXT, check_sharing, joined, log_decay, part, step_size
 from umbel.models.rope import read_rope
 from umbel.models.weights import Weights
 from umbel.ops.interface import Activation, Gates, Incoming, Layout, Matrix, Mixed, Rows
@@ -49,9 +49,9 @@ class Mamba3:
         step, speeds = step_size(ops, dt, self.dt_bias), ops.gate(angles, "tanh")
         qk, phases = ops.turn(self.q_norm(q), self.k_norm(k), self.biases, step, speeds, layout, part(incoming, 0))
         q, k = ops.split(qk, self.turned, self.turned)
-        kept = decay(ops, step, ops.clamp(ops.gate(a, self.rate), self.least_rate, math.inf))
-        carry = ops.gate(ops.multiply(trap, -1.0), "sigmoid", ops.multiply(step, kept))
-        gates = Gates(kept, ops.gate(trap, "sigmoid", step), carry, self.skip)
+        fading = log_decay(ops, step, ops.clamp(ops.gate(a, self.rate), self.least_rate, math.inf))
+        carry = ops.gate(ops.multiply(trap, -1.0), "sigmoid", ops.gate(fading, "exp", step))
+        gates = Gates(fading, ops.gate(trap, "sigmoid", step), carry, self.skip)
         y, matrices = ops.scan(q, k, v, self.dim, gates, layout, part(incoming, 1))
         y = ops.gate(z, "silu", self.norm(y) if self.norm else y)
         return ops.linear(y, self.out_proj, onto), joined(phases, matrices)

@@ -18,7 +18,7 @@ from umbel.models.blocks import (
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
 from umbel.models.experts import Experts
-from umbel.models.recurrent import check_sharing, decay, joined, part, step_size
+from umbel.models.recurrent import check_sharing, joined, log_decay, part, step_size
 from umbel.models.rope import read_rope
 from umbel.models.weights import Weights
 from umbel.ops.interface import Gates, Incoming, Layout, Mixed, Rows
@@ -46,8 +46,8 @@ class GatedDeltaNet:
         qkv, windows = ops.convolve(ops.linear(x, self.qkv), self.conv1d, self.activation, layout, part(incoming, 0))
         q, k, v = ops.split(qkv, *self.widths)
         q, k = ops.l2_norm(q, dim, 1e-6, 1 / math.sqrt(dim)), ops.l2_norm(k, dim, 1e-6, 1)
-        kept = decay(ops, step_size(ops, ops.linear(x, self.a), self.dt_bias), ops.gate(self.a_log, "exp"))
-        gates = Gates(kept, ops.gate(ops.linear(x, self.b), "sigmoid"), delta=True)
+        fading = log_decay(ops, step_size(ops, ops.linear(x, self.a), self.dt_bias), ops.gate(self.a_log, "exp"))
+        gates = Gates(fading, ops.gate(ops.linear(x, self.b), "sigmoid"), delta=True)
         y, matrices = ops.scan(q, k, v, dim, gates, layout, part(incoming, 1))
         y = ops.gate(ops.linear(x, self.z), "silu", self.norm(y))
         return ops.linear(y, self.out_proj, onto), joined(windows, matrices)

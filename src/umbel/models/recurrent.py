@@ -25,8 +25,8 @@ def step_size(ops: Ops, x: Rows, bias: Vector) -> Rows:
     return ops.gate(ops.add(x, bias), "softplus")
 
 
-def decay(ops: Ops, step: Rows, rate: Rows) -> Rows:
-    return ops.gate(ops.multiply(step, ops.multiply(rate, -1.0)), "exp")
+def log_decay(ops: Ops, step: Rows, rate: Rows) -> Rows:
+    return ops.multiply(step, ops.multiply(rate, -1.0))
 
 
 def check_sharing(heads: int, groups: int) -> None:
@@ -66,6 +66,6 @@ class Mamba2:
         vkq, windows = ops.convolve(vkq, self.conv1d, self.activation, layout, part(incoming, 0))
         v, k, q = ops.split(vkq, *self.convolved)
         step = ops.clamp(step_size(ops, dt, self.dt_bias), *self.limits)
-        gates = Gates(decay(ops, step, ops.gate(self.a_log, "exp")), step, skip=self.skip)
+        gates = Gates(log_decay(ops, step, ops.gate(self.a_log, "exp")), step, skip=self.skip)
         y, matrices = ops.scan(q, k, v, self.state_size, gates, layout, part(incoming, 1))
         return ops.linear(self.norm(ops.gate(z, "silu", y)), self.out_proj, onto), joined(windows, matrices)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from umbel.errors import UnsupportedError
+from umbel.models.changes import Changes
 from umbel.models.checkpoint import Checkpoint
 from umbel.ops.interface import Matrix, Ops, Stored, Taps, Vector
 
@@ -15,6 +16,7 @@ MOST_TAPS = 64
 @dataclass(frozen=True)
 class Weights:
     checkpoint: Checkpoint
+    changes: Changes
     ops: Ops
     sizes: list[float]  # of each matrix made so far, in any view, times its share of the tokens
     prefix: str = ""
@@ -31,7 +33,7 @@ class Weights:
         return (self.shape(f"{name}.weight") or (1,))[0]
 
     def take(self, name: str, *shape: int) -> Stored:
-        return self.checkpoint.take(self.prefix + name, shape)
+        return self.changes.merged(self.prefix + name, self.checkpoint.take(self.prefix + name, shape))
 
     def skip(self, *patterns: str) -> None:
         for name in self.checkpoint.unread():
@@ -44,13 +46,18 @@ class Weights:
 
     def pack(self, name: str, weight: Stored, bias: Stored | None = None) -> Matrix:
         self.sizes.append(weight.size * self.share)
-        return self.ops.matrix(self.prefix + name, weight, bias)
+        return self.ops.matrix(self.prefix + name, *self._replaced(name, weight, bias))
 
     def vector(self, name: str, *shape: int) -> Vector:
-        return self.ops.vector(self.prefix + name, self.take(name, *shape))
+        return self.ops.vector(self.prefix + name, self.changes.replaced(self.prefix + name, self.take(name, *shape)))
 
     def taps(self, name: str, channels: int, count: int, bias: bool = False) -> Taps:
         if not 2 <= count <= MOST_TAPS:
             raise UnsupportedError(f"a convolution of {count} taps is not supported; Umbel runs 2 to {MOST_TAPS}")
         offset = self.take(f"{name}.bias", channels) if bias else None
-        return self.ops.taps(self.prefix + name, self.take(f"{name}.weight", channels, 1, count), offset)
+        weight = self.take(f"{name}.weight", channels, 1, count)
+        return self.ops.taps(self.prefix + name, *self._replaced(name, weight, offset))
+
+    def _replaced(self, name: str, weight: Stored, bias: Stored | None) -> tuple[Stored, Stored | None]:
+        weight = self.changes.replaced(f"{self.prefix}{name}.weight", weight)
+        return weight, None if bias is None else self.changes.replaced(f"{self.prefix}{name}.bias", bias)

@@ -7,7 +7,7 @@ from umbel.ops.native import NativeOps
 PRECISIONS = ("fp32", "bf16")
 
 
-def open_ops(device: str, precision: str, threads: int | None) -> Ops:
+def open_ops(device: str, precision: str, threads: int | None, invariant: bool = False) -> Ops:
     """`cpu` is the native back end, `torch` is torch on the CPU, and any other name is a torch device."""
     if precision not in PRECISIONS:
         raise InputError(f"precision {precision!r} is not available; use {' or '.join(PRECISIONS)}")
@@ -17,4 +17,4 @@ def open_ops(device: str, precision: str, threads: int | None) -> Ops:
         from umbel.ops.torch import TorchOps
     except ImportError as error:
         raise UnsupportedError(f"device {device!r} needs torch: install Umbel with its 'torch' extra") from error
-    return TorchOps("cpu" if device == "torch" else device, precision, threads)
+    return TorchOps("cpu" if device == "torch" else device, precision, threads, invariant)

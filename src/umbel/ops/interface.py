@@ -45,6 +45,7 @@ class History(State, Protocol):
 Incoming: TypeAlias = Sequence[State | None]
 # A mixer's rows, and its states for the nodes that the plan keeps.
 Mixed: TypeAlias = tuple[Rows, Sequence[State]]
+Layer: TypeAlias = Callable[[Rows, Layout, Incoming], Mixed]
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Rope:
 class Gates:
     """Per head and token: S ← decay · S + k ⊗ (strength · v), then y = Sᵀq + skip · v."""
 
-    decay: Rows  # one column per head
+    log_decay: Rows  # one column per head
     strength: Rows
     carry: Rows | None = None  # S also gains carry · k ⊗ v of the token before
     skip: Vector | None = None
@@ -84,6 +85,10 @@ class Ops(Protocol):
     threads: int
     name: str
     arithmetic: str  # equal for two back ends exactly when they promise equal bits
+    invariant: bool  # a row's bits are meant not to depend on the other rows
+
+    def mode(self) -> str:
+        """Changes whenever saved states go stale: the weights or the numeric mode changed. Refuses while training."""
 
     def matrix(self, name: str, weight: Stored, bias: Stored | None) -> Matrix: ...
 
@@ -96,6 +101,9 @@ class Ops(Protocol):
 
     def inference(self) -> AbstractContextManager[object]:
         """No gradients are recorded inside."""
+
+    def step(self, layer: Layer, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
+        """Calls `layer`, which is pure, so a back end may run it again instead of keeping its activations."""
 
     def from_numpy(self, x: Floats) -> Rows: ...
 
@@ -119,6 +127,12 @@ class Ops(Protocol):
 
     def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
         """If the widths add up to less than a row, the pattern repeats, and each part joins its repeats."""
+
+    def join(self, *parts: Rows) -> Rows:
+        """Side by side."""
+
+    def dot(self, x: Rows, y: Rows) -> Rows:
+        """One column. `y` may be one row."""
 
     def add(self, x: Rows, y: Rows | Vector | float) -> Rows: ...
 
@@ -166,3 +180,6 @@ class Ops(Protocol):
     ) -> Mixed:
         """Gives each head its own q and k, side by side: the shared one plus the head's bias, with adjacent pairs
         turned by the sum along the path of π · step[head] · speeds[pair]."""
+
+    def pool(self, x: Rows, first: int, layout: Layout, incoming: Incoming) -> Mixed:
+        """The mean so far of a path's rows from depth `first` on, beside their largest values (at least 0)."""

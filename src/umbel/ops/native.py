@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from umbel.ops import _native
-from umbel.ops.interface import Activation, Floats, Gates, Incoming, Mixed, Rope, RowWise, Stored
+from umbel.ops.interface import Activation, Floats, Gates, Incoming, Layer, Mixed, Rope, RowWise, Stored
 from umbel.ops.machine import instruction_set, usable_cores
 from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
@@ -25,6 +25,8 @@ class NativeLayout:
 
 
 class NativeOps:
+    invariant = True
+
     def __init__(self, precision: str = "fp32", threads: int | None = None, isa: str | None = None) -> None:
         self.precision = precision
         self.threads = threads or usable_cores()
@@ -37,6 +39,9 @@ class NativeOps:
     def peak(self, rounds: int = 50_000) -> float:
         """FLOPs per second of multiply-adds in registers, at this precision, on these threads."""
         return self._cpu.peak(rounds, self._bf16)
+
+    def mode(self) -> str:
+        return ""  # the weights are its own, and read-only
 
     def matrix(self, name: str, weight: Stored, bias: Stored | None) -> _native.Matrix:
         # bf16 checkpoints stay bf16 in fp32 too: widening them later is exact.
@@ -60,6 +65,9 @@ class NativeOps:
 
     def inference(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")  # as in the kernels, damage shows as numbers that are not finite
+
+    def step(self, layer: Layer, x: Floats, layout: NativeLayout, incoming: Incoming) -> Mixed:
+        return layer(x, layout, incoming)
 
     def from_numpy(self, x: Floats) -> Floats:
         return x
@@ -92,6 +100,13 @@ class NativeOps:
     def split(self, x: Floats, *widths: int) -> list[Floats]:
         repeats = x.reshape(len(x), -1, sum(widths))
         return [repeats[..., a:b].reshape(len(x), -1) for a, b in pairwise(accumulate(widths, initial=0))]
+
+    def join(self, *parts: Floats) -> Floats:
+        return np.concatenate(parts, axis=1)
+
+    def dot(self, x: Floats, y: Floats) -> Floats:
+        # Unlike a sum, a running sum has only one order.
+        return np.multiply(x, y, dtype=np.float64).cumsum(axis=1)[:, -1:].astype(np.float32)
 
     # One correctly rounded operation for each number, so NumPy gives the same bits everywhere.
     def add(self, x: Floats, y: Floats | float) -> Floats:
@@ -150,8 +165,9 @@ class NativeOps:
     def scan(
         self, q: Floats, k: Floats, v: Floats, key_dim: int, gates: Gates, layout: NativeLayout, incoming: Incoming
     ) -> Mixed:
+        decay = self.gate(gates.log_decay, "exp")
         return self._cpu.scan(
-            layout.nodes, incoming, q, k, v, key_dim, gates.decay, gates.strength, gates.carry, gates.skip, gates.delta
+            layout.nodes, incoming, q, k, v, key_dim, decay, gates.strength, gates.carry, gates.skip, gates.delta
         )
 
     def turn(
@@ -165,3 +181,6 @@ class NativeOps:
         incoming: Incoming,
     ) -> Mixed:
         return self._cpu.turn(layout.nodes, incoming, q, k, *biases, step, speeds)
+
+    def pool(self, x: Floats, first: int, layout: NativeLayout, incoming: Incoming) -> Mixed:
+        return self._cpu.pool(layout.nodes, incoming, x, first)

@@ -9,7 +9,6 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -92,14 +91,16 @@ def _trial(model: Model, most: int) -> tuple[float, int]:
     )
 
 
-def serve(load: Callable[[], Model], host: str, port: int, limits: Limits, access: Access) -> None:
+def serve(
+    load: Callable[[], tuple[Model, dict[str, Model]]], host: str, port: int, limits: Limits, access: Access
+) -> None:
     """Returns after SIGTERM or SIGINT, once all accepted requests are answered."""
     with _bind(host, port) as listener:  # before the model, so that a busy port is reported at once
         address, port = listener.getsockname()[:2]
-        model = load()
-        limits = replace(limits, max_tokens=min(limits.max_tokens, model.context_length))
-        tokens_per_second, reach = _trial(model, limits.max_tokens)
-        service = Service(model, limits, tokens_per_second)
+        model, named = load()
+        most = min(limits.max_tokens, model.context_length)
+        tokens_per_second, reach = _trial(model, most)
+        service = Service(model, named, limits, tokens_per_second)
         config = uvicorn.Config(
             build_app(service, access, is_loopback(address)),
             http=Impatient,
@@ -123,9 +124,7 @@ def serve(load: Callable[[], Model], host: str, port: int, limits: Limits, acces
         log.setLevel(logging.INFO)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         log.info("serving %s (%s, fingerprint %s) at %s", model.name, model.precision, model.fingerprint, url)
-        size = (
-            f"any state up to the limit of {reach:,}" if reach == limits.max_tokens else f"a state of about {reach:,}"
-        )
+        size = f"any state up to the limit of {reach:,}" if reach == most else f"a state of about {reach:,}"
         log.info(
             "in %d s, the official client's default timeout, this machine answers %d questions on %s tokens",
             CLIENT_TIMEOUT,

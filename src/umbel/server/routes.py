@@ -89,7 +89,8 @@ def add_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     @app.get("/v1/models", summary="Name the loaded model", response_model=shapes.Models)
     async def models() -> Response:
         loaded = f"{model.name} in {model.precision}, on Umbel {VERSION}"
-        names = {model.name: loaded, "jev-latest": f"Like any other name, an alias of {loaded}"}
+        names = {model.name: loaded, "jev-latest": f"An alias of {loaded}"}
+        names |= {name: f"The adapter {own.name}" for name, own in service.named.items()}
         entries = [{"name": name, "description": text, "release_date": RELEASE_DATE} for name, text in names.items()]
         return Reply({"models": entries, "x_fingerprint": model.fingerprint})
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from weakref import WeakValueDictionary
 
@@ -23,18 +24,17 @@ class Order:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._orders: list[Order] = []  # oldest first
-        self._readings: WeakValueDictionary[bytes, Reading] = WeakValueDictionary()
+        self._readings: WeakValueDictionary[tuple[Engine, bytes], Reading] = WeakValueDictionary()
         self._overtaken = 0
         self._closed = False
         self.rounds = 0
         self.tokens_left = 0
 
-    def plan(self, jobs: Sequence[Job]) -> Work:
-        return Work(self._engine, jobs, self._reading_of)
+    def plan(self, engine: Engine, jobs: Sequence[Job]) -> Work:
+        return Work(engine, jobs, partial(self._reading_of, engine))
 
     def submit(self, work: Work) -> Future[None]:
         with self._changed:
@@ -64,9 +64,9 @@ class Scheduler:
             self.rounds += 1
         self._drop_finished()
 
-    def _reading_of(self, stem: Ids) -> Reading:
+    def _reading_of(self, engine: Engine, stem: Ids) -> Reading:
         with self._changed:
-            return self._readings.setdefault(stem.tobytes(), Reading(self._engine, stem))
+            return self._readings.setdefault((engine, stem.tobytes()), Reading(engine, stem))
 
     def _drop_finished(self) -> None:
         with self._changed:
@@ -86,7 +86,7 @@ class Scheduler:
         )
         chosen, tokens = [first], min(left[first], WHOLE)
         for order in others:
-            if left[order] > WHOLE or tokens + left[order] > ROUND:
+            if order.work.engine is not first.work.engine or left[order] > WHOLE or tokens + left[order] > ROUND:
                 break
             chosen.append(order)
             tokens += left[order]
@@ -96,7 +96,7 @@ class Scheduler:
     def _advance(self, orders: list[Order]) -> None:
         try:
             jobs = [order.work.next_jobs() for order in orders]
-            outcomes = iter(self._engine.run([job for own in jobs for job in own]))
+            outcomes = iter(orders[0].work.engine.run([job for own in jobs for job in own]))
             for order, own in zip(orders, jobs, strict=True):
                 order.work.advance(list(islice(outcomes, len(own))))
                 if order.work.done():

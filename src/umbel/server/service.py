@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from umbel.decisions.answers import Answers
-from umbel.decisions.content import as_text
 from umbel.decisions.decider import Inquiry
 from umbel.decisions.questions import Choice, Question, read_question
 from umbel.decisions.wire import response_body
@@ -25,6 +24,7 @@ from umbel.server.shapes import PermuteRequest, Request
 
 T = TypeVar("T")
 
+USUAL_NAMES = ("jev-", "kev-latest")
 HELPER_THREADS = 4  # that parse, tokenise and read out, beside the one that runs the model
 LONGEST_RETRY_SECONDS = 10  # the official client gives up at once on a wait that would pass its 30 s
 
@@ -39,10 +39,11 @@ class Result:
 class Service:
     """Its own fields change on the event loop's thread only."""
 
-    def __init__(self, model: Model, limits: Limits, tokens_per_second: float) -> None:
-        self.model, self.limits, self._tokens_per_second = model, limits, tokens_per_second
-        self.scheduler = Scheduler(model._engine)
-        self._decider = model._decider
+    def __init__(self, model: Model, named: dict[str, Model], limits: Limits, tokens_per_second: float) -> None:
+        self.model, self.named, self.limits, self._tokens_per_second = model, named, limits, tokens_per_second
+        self.scheduler = Scheduler()
+        for each in (model, *named.values()):
+            _ = each._decider  # a model without a tokenizer is refused now
         self._helpers = ThreadPoolExecutor(HELPER_THREADS)
         self.accepted = self.reused_tokens = 0
 
@@ -62,21 +63,21 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *arguments)
 
     async def together(self, request: Request) -> Result:
-        answers, result = await self._ask(request.state, self._questions(request))
+        answers, result = await self._ask(request, self._questions(request))
         return await self._respond(request, answers, result)
 
     async def separate(self, request: Request) -> Result:
         questions, answers, results = self._questions(request), Answers(), []
-        await self.off_loop(self._prepare, request.state, questions)  # the limits hold for the whole request
+        await self.off_loop(self._prepare, request, questions)  # the limits hold for the whole request
         for name, question in questions.items():
-            own, result = await self._ask(request.state, {name: question})
+            own, result = await self._ask(request, {name: question})
             answers.update(own)
             answers.input_tokens += own.input_tokens
             results.append(result)
         return await self._respond(request, answers, results[0])
 
     async def permute(self, permute: PermuteRequest) -> Result:
-        name, state = permute.question, permute.request.state
+        name = permute.question
         choice = self._questions(permute.request, ["request"]).get(name)
         if not isinstance(choice, Choice):
             raise invalid("it must be the id of a choice in the request", ["question"])
@@ -84,7 +85,7 @@ class Service:
         runs: list[dict[str, Any]] = []
         for _ in range(permute.n_perm):
             start, shuffled = time.perf_counter(), {option: choice.criteria[option] for option in order}
-            answers, result = await self._ask(state, {name: Choice(choice.instructions, shuffled)})
+            answers, result = await self._ask(permute.request, {name: Choice(choice.instructions, shuffled)})
             found = {"order": order, "probabilities": answers[name].probabilities, "choice": answers[name].choice}
             runs.append(found | {"latency_ms": 1e3 * (time.perf_counter() - start)})
             results.append(result)
@@ -110,44 +111,59 @@ class Service:
                 raise invalid(str(error), [*where, name]) from None
         return questions
 
-    async def _ask(self, state: Any, questions: dict[str, Question]) -> tuple[Answers, Result]:
-        inquiry, work = await self.off_loop(self._prepare, state, questions)
-        await asyncio.wrap_future(self.scheduler.submit(work))
-        answers = await self.off_loop(self._decider.finish, inquiry, work.rows())
-        tokens = len(inquiry.jobs[0].stem)
-        self.reused_tokens += tokens - work.stem_tokens
-        return answers, Result({}, tokens, tokens - work.stem_tokens)
+    def _model_for(self, request: Request) -> Model:
+        name = request.model
+        if name in self.named:
+            return self.named[name]
+        # Among several, a mistyped name must not get another model's answer.
+        if self.named and name and name != self.model.name and not name.startswith(USUAL_NAMES):
+            raise refusal(400, "api_usage_error", f"unknown model; use jev-latest or one of {', '.join(self.named)}")
+        return self.model
 
-    def _prepare(self, state: Any, questions: dict[str, Question]) -> tuple[Inquiry, Work]:
-        limits, where = self.limits, "state"
+    async def _ask(self, request: Request, questions: dict[str, Question]) -> tuple[Answers, Result]:
+        inquiry, works = await self.off_loop(self._prepare, request, questions)
+        for work in works:
+            await asyncio.wrap_future(self.scheduler.submit(work))
+        answers = await self.off_loop(
+            self._model_for(request)._decider.finish, inquiry, [work.rows() for work in works]
+        )
+        reused = len(inquiry.stem) - max(work.stem_tokens for work in works)
+        self.reused_tokens += reused
+        return answers, Result({}, len(inquiry.stem), reused)
+
+    def _prepare(self, request: Request, questions: dict[str, Question]) -> tuple[Inquiry, list[Work]]:
+        model, limits, where = self._model_for(request), self.limits, "state"
+        most = min(limits.max_tokens, model.context_length)
         try:
-            stem = self._decider.prompts.stem(state)
+            stem = model._decider.prompts.stem(request.state)
             where = "questions"
-            inquiry = self._decider.prepare(stem, questions)
-            if (longest := max(inquiry.jobs[0].path_lengths())) > limits.max_tokens:
-                raise ContextError(longest, limits.max_tokens)
+            inquiry = model._decider.prepare(stem, questions)
+            if inquiry.longest_path > most:
+                raise ContextError(inquiry.longest_path, most)
         except ContextError as error:
-            raise _over_budget(
-                "the state and its longest question", error.tokens, limits.max_tokens, error.estimated
-            ) from None
+            raise _over_budget("the state and its longest question", error.tokens, most, error.estimated) from None
         except InputError as error:
             raise invalid(str(error), [where]) from None
         if inquiry.input_tokens > limits.max_request_tokens:
             raise _over_budget("the state and all its questions", inquiry.input_tokens, limits.max_request_tokens)
-        return inquiry, self.scheduler.plan(inquiry.jobs)
+        return inquiry, [self.scheduler.plan(share.engine, share.jobs) for share in inquiry.shares]
 
     async def _respond(self, request: Request, answers: Answers, result: Result) -> Result:
-        result.body = response_body(self.model.name, self.model.fingerprint, answers)
+        model = self._model_for(request)
+        result.body = response_body(
+            model.name if model is self.model else str(request.model), model.fingerprint, answers
+        )
         if request.x_show_reuse:
-            result.body["x_reuse"] = await self.off_loop(self._reuse, request.state, result)
+            result.body["x_reuse"] = await self.off_loop(_reuse, model, request.state, result)
         return result
 
-    def _reuse(self, state: Any, result: Result) -> dict[str, str]:
-        text = as_text(state)
-        ids = self.model.encode(text)
-        reused = ids[: max(0, len(ids) - (result.state_tokens - result.reused_tokens))]
-        cut = len(text) if reused == ids else len(self.model._tokenizer.decode(reused).rstrip("\ufffd"))
-        return {"reused_text": text[:cut], "computed_text": text[cut:]}
+
+def _reuse(model: Model, state: Any, result: Result) -> dict[str, str]:
+    text = model._decider.prompts.render(state)
+    ids = model._decider.prompts.text(text)
+    reused = ids[: max(0, len(ids) - (result.state_tokens - result.reused_tokens))]
+    cut = len(text) if reused == ids else len(model._tokenizer.decode(reused).rstrip("\ufffd"))
+    return {"reused_text": text[:cut], "computed_text": text[cut:]}
 
 
 def _over_budget(what: str, tokens: int, limit: int, estimated: bool = False) -> Refusal:

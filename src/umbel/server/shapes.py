@@ -58,7 +58,7 @@ class Request(Shape):
 
     state: Content
     questions: dict[Id, Question] = Field(min_length=1)
-    model: str | None = Field(None, description="Any name: the loaded model answers.")
+    model: str | None = Field(None, description="A named adapter. Without any, every name will do.")
     x_show_reuse: bool = Field(False, description="Adds `x_reuse` to the response.")
 
 
@@ -71,19 +71,23 @@ class PermuteRequest(Shape):
     seed: int = 0
 
 
-class NoulAnswer(Shape):
+class Answer(Shape):
+    x_readout: str = Field(description="`base`, or the trained read-out that gave the answer.")
+
+
+class NoulAnswer(Answer):
     type: Literal["noul"]
     noul: float = Field(ge=0, le=1, description="The probability of yes.")
 
 
-class ChoiceAnswer(Shape):
+class ChoiceAnswer(Answer):
     type: Literal["choice"]
     choice: str
     confidence: float = Field(ge=0, le=1)
     probabilities: dict[str, float]
 
 
-class ScoreAnswer(Shape):
+class ScoreAnswer(Answer):
     type: Literal["score"]
     score: float = Field(description="The expected level, counted from 0.")
     confidence: float = Field(ge=0, le=1)

@@ -20,23 +20,23 @@ def source_name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, most: int = MOST_BYTES) -> bytes:
     """A file, or standard input for `-`."""
     try:
         if path == "-":
-            data = sys.stdin.buffer.read(MOST_BYTES + 1)
+            data = sys.stdin.buffer.read(most + 1)
         else:
             with Path(path).open("rb") as file:
-                data = file.read(MOST_BYTES + 1)
+                data = file.read(most + 1)
     except OSError as error:
         raise InputError(f"cannot read {source_name(path)}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{source_name(path)} is larger than the limit of {MOST_BYTES >> 20} MiB")
+    if len(data) > most:
+        raise InputError(f"{source_name(path)} is larger than the limit of {most >> 20:,} MiB")
     return data
 
 
-def read_text(path: str) -> str:
-    return decode(read_bytes(path), source_name(path))
+def read_text(path: str, most: int = MOST_BYTES) -> str:
+    return decode(read_bytes(path, most), source_name(path))
 
 
 def decode(data: bytes, source: str, growing: bool = False) -> str:

@@ -1,0 +1,85 @@
+"""Umbel's adapter folders: JSON and safetensors, nothing else."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from umbel.adapters import peft
+from umbel.adapters.adapter import Adapter, read_tensors
+from umbel.adapters.saving import check_replaceable, replace_folder
+from umbel.decisions.questions import as_wire, read_questions
+from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.models.changes import Changes
+from umbel.models.folder import Folder
+from umbel.models.scorers import POINTING
+from umbel.version import VERSION
+
+FORMAT = 1
+MANIFEST, READOUT, WEIGHTS = "umbel.json", "readout.safetensors", "weights.safetensors"
+READOUTS = ("head", "labels", *POINTING)
+
+
+def read(folder: Folder) -> Adapter:
+    manifest = folder.json(MANIFEST, required=True)
+    if isinstance(version := manifest.get("format"), int) and version > FORMAT:
+        raise UnsupportedError(
+            f"{folder.name} has adapter format {version}, but this Umbel reads up to {FORMAT}; upgrade it"
+        )
+    try:
+        base, weights, readout = manifest["base"], manifest["weights"], manifest["readout"]
+        if version != FORMAT or weights not in ("base", "lora", "full") or readout not in ("base", *READOUTS):
+            raise ValueError("its format, weights or readout are unknown")
+        changes = peft.read_changes(folder) if weights == "lora" else Changes()
+        changes.replacements = read_tensors(folder, WEIGHTS) if weights == "full" else {}
+        return Adapter(
+            folder.name,
+            str(base["name"]),
+            base["revision"],
+            str(base["digest"]),
+            changes,
+            readout,
+            read_tensors(folder, READOUT) if readout in ("head", "pointer") else {},
+            tuple(map(int, manifest["taps"])),
+            read_questions(manifest["questions"]) if manifest["questions"] else {},
+            dict(manifest["temperatures"]),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{folder.path / MANIFEST} is damaged: {error!r}") from error
+
+
+def checked_target(out: str | os.PathLike[str]) -> Path:
+    folder = Path(out).expanduser().resolve()
+    if folder == Path.cwd():
+        raise InputError("an adapter needs a folder of its own, not the current one")
+    check_replaceable(folder, MANIFEST, (MANIFEST, READOUT, WEIGHTS, peft.CONFIG, peft.WEIGHTS, ".DS_Store"))
+    return folder
+
+
+def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, Any] | None = None) -> None:
+    """`training` is kept for people to read."""
+    changes = adapter.changes
+    manifest = {
+        "format": FORMAT,
+        "written_by": f"umbel {VERSION}",
+        "base": {"name": adapter.base, "revision": adapter.revision, "digest": adapter.base_digest},
+        "weights": "lora" if changes.low_rank else "full" if changes.replacements else "base",
+        "readout": adapter.readout,
+        "taps": adapter.taps,
+        "questions": {name: as_wire(question) for name, question in adapter.questions.items()},
+        "temperatures": adapter.temperatures,
+        "training": training,
+    }
+    files = {MANIFEST: json.dumps(manifest, indent=2), READOUT: adapter.tensors, WEIGHTS: changes.replacements}
+    files |= peft.lora_files(adapter) if changes.low_rank else {}
+    replace_folder(checked_target(out), {name: _encoded(content) for name, content in files.items() if content})
+
+
+def _encoded(content: Any) -> bytes:
+    if isinstance(content, str):
+        return f"{content}\n".encode()
+    return bytes(save({name: np.ascontiguousarray(tensor) for name, tensor in content.items()}, {"format": "pt"}))

@@ -1,0 +1,81 @@
+"""`umbel eval`"""
+
+import argparse
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.adapters.saving import replace_file, reported
+from umbel.arguments import real_number
+from umbel.cli.bars import printable
+from umbel.cli.options import add_command, load_model, progress
+from umbel.errors import InputError
+from umbel.training.data import read_dataset, read_questions_file
+
+EXAMPLES = """examples:
+  umbel eval test.csv --adapter tickets --report report.html
+  umbel eval test.jsonl --json
+"""
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", help="labelled requests as JSONL, or a CSV with a column for each question"
+    )
+    parser.add_argument("--questions", metavar="Q.json", help="what a CSV's label columns mean")
+    parser.add_argument("--text-column", metavar="NAME", help="default: `text`, `state`, or the only other column")
+    parser.add_argument(
+        "--target-precision",
+        type=float,
+        default=0.95,
+        metavar="P",
+        help="report how many rows can be automated at this accuracy (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def register(commands: Any) -> None:
+    parser = add_command(commands, "eval", "measure a model or an adapter on labelled rows", run, EXAMPLES)
+    add_data_options(parser)
+    parser.add_argument(
+        "--report", metavar="PAGE.html", type=Path, help="also write plots, confusions and the worst errors"
+    )
+
+
+def print_figures(summary: Mapping[str, Any], as_json: bool) -> None:
+    from umbel.training.report import described
+
+    if as_json:
+        print(json.dumps(summary))
+        return
+    for name, figures in summary["questions"].items():
+        print(printable(f"{name} ({figures['type']}, {figures['n']:,} rows, read-out {figures['readout']})"))
+        print(*(f"  {title:<18}{printable(value)}" for title, value in described(figures)), sep="\n")
+    if len(summary["questions"]) > 1:
+        print("all {n:,} answers: accuracy {accuracy:.3f}, ECE {ece:.3f}".format(**summary["overall"]))
+
+
+def run(options: argparse.Namespace) -> int:
+    from umbel.training.evaluation import predict  # SciPy is slow to import, and other commands need none of it
+    from umbel.training.metrics import summary
+    from umbel.training.report import render_report
+
+    precision, page = real_number("--target-precision", options.target_precision, 0, 1), options.report
+    if page and (not page.parent.is_dir() or page.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"--report must be an .html file in a folder that exists, not {page}")
+    questions = read_questions_file(options.questions) if options.questions else None
+    model = load_model(options) if options.adapter and not questions else None  # it may know the questions
+    data = read_dataset(options.data, model._adapter.questions if model else questions, options.text_column, progress)
+    model = model or load_model(options)
+    predictions, readouts = predict(model, data, progress)
+    found: dict[str, Any] = {"model": model.name, "fingerprint": model.fingerprint, "data": data.source} | summary(
+        predictions, precision
+    )
+    for name, figures in found["questions"].items():
+        figures["readout"] = readouts[name]
+    print_figures(found, options.json)
+    if page:
+        with reported(page):
+            replace_file(page, render_report(found, predictions).encode(errors="replace"))
+    return 0

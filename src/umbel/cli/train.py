@@ -1,0 +1,105 @@
+"""`umbel train`"""
+
+import argparse
+import os
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from typing import Any
+
+from umbel.adapters import own
+from umbel.adapters.adapter import Adapter
+from umbel.arguments import real_number, whole_number
+from umbel.cli.evaluate import add_data_options, print_figures
+from umbel.cli.options import add_command, load_model, progress
+from umbel.errors import InputError, UnsupportedError
+from umbel.loading import SMALL_MODEL
+from umbel.model import Model
+from umbel.training.data import read_dataset, read_questions_file
+from umbel.training.recipe import METHODS, Recipe, check_learnable
+
+EXAMPLES = """examples:
+  umbel train tickets.csv --questions questions.json --out tickets
+  umbel train requests.jsonl --method lora --out reader
+  torchrun --nproc-per-node 4 -m umbel train requests.jsonl --method lora --device cuda --out reader
+After a kill, the same command goes on from OUT.partial."""
+TUNING_FLAGS = ("epochs", "learning_rate", "rank", "batch_states", "validation", "checkpointing")
+
+
+def register(commands: Any) -> None:
+    parser = add_command(
+        commands, "train", "learn from labelled rows, and write an adapter", run, EXAMPLES, SMALL_MODEL
+    )
+    add_data_options(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder, or an adapter to replace")
+    parser.add_argument("--method", choices=METHODS, default="head", help="head (the default) needs no torch")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    group = parser.add_argument_group("for lora and full (--precision bf16 turns on autocast)")
+    group.add_argument(
+        "--readout", choices=own.READOUTS, help="default: head for fixed questions on short texts, else labels"
+    )
+    group.add_argument("--epochs", type=int, metavar="N", help="default: 1 to 4, by the data's size")
+    group.add_argument("--learning-rate", type=float, metavar="R", help="default: 5e-4 for lora, 5e-5 for full")
+    group.add_argument("--rank", type=int, metavar="N", help=f"of the LoRA (default: {Recipe.rank})")
+    group.add_argument("--batch-states", type=int, metavar="N", help="rows in a step (default: 16, or fewer long ones)")
+    group.add_argument(
+        "--validation", type=float, metavar="SHARE", help=f"of states, held out (default: {Recipe.validation})"
+    )
+    group.add_argument(
+        "--checkpointing", action=argparse.BooleanOptionalAction, help="less memory, more time (default: when needed)"
+    )
+
+
+def _recipe(options: argparse.Namespace) -> Recipe:
+    given = {name: getattr(options, name) for name in TUNING_FLAGS if getattr(options, name) is not None}
+    if options.method == "head" and (given or options.readout not in (None, "head")):
+        raise InputError(f"--{next(iter(given), 'readout').replace('_', '-')} applies to --method lora or full only")
+    for name, (least, most) in {"learning_rate": (1e-12, 1e38), "validation": (0.001, 0.5)}.items():
+        real_number(f"--{name.replace('_', '-')}", given.get(name, least), least, most)
+    for name in ("epochs", "rank", "batch_states"):
+        whole_number(f"--{name.replace('_', '-')}", given.get(name, 1), 1)
+    readout, seed = "head" if options.method == "head" else options.readout, whole_number("--seed", options.seed, 0)
+    return Recipe(options.method, readout, autocast=options.precision == "bf16", seed=seed, **given)
+
+
+def _base(options: argparse.Namespace, **overrides: Any) -> Model:
+    model = load_model(options, **overrides)
+    if model._adapter.name:
+        raise InputError(f"{model.name} is an adapter; training starts from a base model")
+    return model
+
+
+def run(options: argparse.Namespace) -> int:
+    from umbel.training.heads import fit_heads  # SciPy is slow to import, and other commands need none of it
+    from umbel.training.metrics import Prediction, summary
+
+    recipe, say = _recipe(options), progress if os.environ.get("RANK", "0") == "0" else lambda _: None
+    precision, out = real_number("--target-precision", options.target_precision, 0, 1), own.checked_target(options.out)
+    questions = read_questions_file(options.questions) if options.questions else {}
+    data = read_dataset(options.data, questions, options.text_column, say)
+    check_learnable(data, list(questions), recipe.readout == "head")
+
+    def finish(adapter: Adapter, held_out: list[Prediction]) -> None:
+        found = summary(held_out, precision)
+        for figures in found["questions"].values():
+            figures["readout"] = adapter.readout
+        settings = {"method": "head"} if recipe.method == "head" else asdict(recipe)
+        own.write(adapter, out, settings | {"rows": len(data.examples), "held_out": found})
+        say(f"wrote {options.out}. These held-out rows also chose its settings, so run `umbel eval` on new ones too.")
+        print_figures(found, options.json)
+
+    if recipe.method == "head":
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError("--method head runs in one process; leave out torchrun")
+        finish(*fit_heads(_base(options), data, say))
+        return 0
+    if not find_spec("torch"):
+        raise UnsupportedError(f"--method {recipe.method} needs torch: install Umbel with its 'torch' extra")
+    from umbel.training.team import own_device
+    from umbel.training.tuning import choose_readout, tune
+
+    model = _base(
+        options, device=own_device(options.device), precision="fp32" if recipe.autocast else options.precision
+    )
+    recipe = replace(recipe, readout=recipe.readout or choose_readout(model, data))
+    tune(model, data, recipe, out, say, finish)
+    return 0

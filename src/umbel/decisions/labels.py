@@ -1,0 +1,71 @@
+"""The reader that needs no training: the likelihood of each option's own text as the model's reply."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from umbel.decisions.prompts import NO_STATE, Prompts
+from umbel.decisions.questions import Question
+from umbel.decisions.readers import JobRows, Reader, Share, for_each
+from umbel.decisions.readout import Readout
+from umbel.engine.engine import Engine, Job
+from umbel.tree.ids import Ids
+
+MOST_PRIORS = 4096
+PRIOR_WEIGHT = 0.5  # chosen on training data: the whole prior overcorrects
+
+
+class LabelReader(Reader):
+    """A question's *prior* is its answer about no state at all. Discounting by it offsets an untrained model's
+    liking for some options. It depends on the question alone, so remembering it changes no bit."""
+
+    def __init__(self, engine: Engine, prompts: Prompts, trained: bool) -> None:
+        self._engine, self._prompts, self._trained = engine, prompts, trained
+        self._blank_stem = prompts.stem(NO_STATE)
+        self._priors: OrderedDict[bytes, list[float]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def accepts(self, question: Question) -> bool:
+        return True
+
+    def forget(self) -> None:
+        with self._lock:
+            self._priors.clear()
+
+    def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
+        readouts, tag = for_each(questions, self._prompts.readout), self._engine.tag()
+        wanting = {tag + own.digest: own for own in readouts.values() if own.wants_prior and not self._trained}
+        # Whether or not its priors are known, so that a refusal never depends on the cache.
+        self._engine.check(_job(self._blank_stem, wanting.values()))
+        with self._lock:
+            known = {key: self._priors[key] for key in wanting if key in self._priors}
+        unmeasured = {key: own for key, own in wanting.items() if key not in known}
+
+        def scores(rows: JobRows) -> dict[str, list[float]]:
+            every_row = [row for job_rows in rows for row in job_rows]
+            logits = self._engine.logits(np.concatenate(every_row)) if every_row else iter(())
+            found = {name: own.log_probabilities(logits) for name, own in readouts.items()}
+            priors = known | {key: own.log_probabilities(logits) for key, own in unmeasured.items()}
+            self._remember(priors)
+            for name, own in readouts.items():
+                if prior := priors.get(tag + own.digest) if own.wants_prior else None:
+                    found[name] = [score - PRIOR_WEIGHT * bias for score, bias in zip(found[name], prior, strict=True)]
+            return found
+
+        jobs = [_job(stem, readouts.values()), *([_job(self._blank_stem, unmeasured.values())] if unmeasured else [])]
+        tokens = sum(len(own.prompt) for own in readouts.values())
+        return Share("labels" if self._trained else "base", self._engine, jobs, tokens, scores)
+
+    def _remember(self, priors: dict[bytes, list[float]]) -> None:
+        with self._lock:
+            for key, prior in priors.items():
+                self._priors[key] = prior
+                self._priors.move_to_end(key)
+            while len(self._priors) > (MOST_PRIORS if self._engine.cache.budget else 0):
+                self._priors.popitem(last=False)
+
+
+def _job(stem: Ids, readouts: Iterable[Readout]) -> Job:
+    return Job(stem, [branch for readout in readouts for branch in readout.branches()])

@@ -1,0 +1,111 @@
+"""A reader is one way to get a question's scores out of the model. Each takes its share of a request."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from umbel.decisions.prompts import Prompts
+from umbel.decisions.questions import Question, wording
+from umbel.engine.engine import Branch, Engine, Job
+from umbel.errors import ContextError, InputError
+from umbel.models.scorers import Scorer
+from umbel.ops.interface import Floats
+from umbel.ops.merge import exact_ops
+from umbel.tree.ids import NO_IDS, Ids
+
+T = TypeVar("T")
+
+JobRows = Sequence[Sequence[Floats]]  # of each job's branches
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    readout: str
+    engine: Engine
+    jobs: list[Job]  # the first reads the state
+    prompt_tokens: int
+    scores: Callable[[JobRows], dict[str, list[float]]]  # each question's logits, in the order of `option_keys`
+
+
+class Reader(Protocol):
+    def accepts(self, question: Question) -> bool: ...
+
+    def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share: ...
+
+    def forget(self) -> None: ...
+
+
+def for_each(questions: Mapping[str, Question], make: Callable[[Question], T]) -> dict[str, T]:
+    made = {}
+    for name, question in questions.items():
+        try:
+            made[name] = make(question)
+        except ContextError:
+            raise
+        except InputError as error:
+            raise InputError(f"question {name!r}: {error}") from None
+    return made
+
+
+def point(scorer: Scorer, rows: Sequence[Floats], positions: Ids) -> list[float]:
+    ops = scorer.decoder.ops
+    with ops.inference():
+        return list(ops.to_numpy(scorer(ops.from_numpy(np.concatenate(rows)), positions))[:, 0].tolist())
+
+
+class PointingReader(Reader):
+    def __init__(self, name: str, engine: Engine, prompts: Prompts, scorer: Scorer) -> None:
+        self._name, self._engine, self._prompts, self._scorer = name, engine.view(scorer.decoder), prompts, scorer
+
+    def accepts(self, question: Question) -> bool:
+        return True
+
+    def forget(self) -> None:
+        """It remembers nothing."""
+
+    def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
+        pointed = for_each(questions, self._prompts.pointed)
+
+        def scores(rows: JobRows) -> dict[str, list[float]]:
+            left = iter(rows[0])
+            return {
+                name: point(self._scorer, [next(left) for _ in range(len(own.ends) + 1)], own.positions(stem))
+                for name, own in pointed.items()
+            }
+
+        job = Job(stem, [branch for own in pointed.values() for branch in own.branches()])
+        return Share(self._name, self._engine, [job], sum(len(own.prompt) for own in pointed.values()), scores)
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """Logits of one fixed question: weight · (pooled rows − centre) + bias."""
+
+    question: Question
+    weight: Floats
+    bias: Floats
+
+
+class HeadReader(Reader):
+    """No token of a question is run, so it answers only those that its heads were fitted for."""
+
+    def __init__(self, engine: Engine, centre: Floats, heads: Sequence[Head]) -> None:
+        self._engine, self._centre, self._ops = engine, centre, exact_ops()
+        self._heads = {wording(head.question): self._ops.matrix("head", head.weight, head.bias) for head in heads}
+
+    def accepts(self, question: Question) -> bool:
+        return wording(question) in self._heads
+
+    def forget(self) -> None:
+        """It remembers nothing."""
+
+    def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
+        def scores(rows: JobRows) -> dict[str, list[float]]:
+            features = rows[0][0] - self._centre
+            return {
+                name: self._ops.linear(features, self._heads[wording(q)])[0].tolist() for name, q in questions.items()
+            }
+
+        return Share("head", self._engine, [Job(stem, [Branch(NO_IDS)])], 0, scores)

@@ -1,0 +1,189 @@
+"""A model as a torch module, for people with their own loss. Needs the `torch` extra."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umbel.adapters import own
+from umbel.adapters.adapter import Adapter
+from umbel.arguments import real_number, whole_number
+from umbel.decisions.rounds import Round, checked_rounds
+from umbel.engine.engine import Branch, Job
+from umbel.errors import InputError
+from umbel.model import Model
+from umbel.models.changes import Changes
+from umbel.models.decoder import Decoder
+from umbel.models.scorers import Pointer, Scorer, make_scorer
+from umbel.ops.torch import TorchOps
+from umbel.ops.torch.linear import TorchMatrix
+from umbel.tree.forest import Node, depth_first
+from umbel.tree.ids import Ids, join
+from umbel.tree.plan import plan_pass
+
+__all__ = ["TreeModule"]
+
+# The blocks' projections. Not experts, which few tokens reach; nor Mamba-2's `out_proj`, which peft refuses.
+LORA_TARGETS = r"(?!.*\.experts\.|backbone\..*out_proj).*\.layers\.(\d+)\..*(_proj(_\w+)?|\.w\d)"
+POINTER_WIDTH = 256
+
+
+class TreeModule(torch.nn.Module):
+    """Paths in, rows or logits out, with gradients. Shared tokens are computed once, and their gradients add up.
+
+    It shares its weights with `model`, which refuses to answer while this module is in training mode. With
+    `checkpointing`, a training step keeps only the rows between layers, and computes the rest again.
+    """
+
+    def __init__(self, model: Model, checkpointing: bool = False) -> None:
+        super().__init__()
+        self._model, self._decoder = model, model._engine.decoder
+        if not isinstance(ops := self._decoder.ops, TorchOps):
+            raise InputError("gradients need a model on a torch device: umbel.load(..., device='torch')")
+        self._ops, ops.checkpointing = ops, checkpointing
+        self._scorers: dict[str, Scorer] = {model._adapter.readout: model._scorer} if model._scorer else {}
+        self._register()
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        self._ops.training = mode
+        return super().train(mode)
+
+    def add_lora(self, rank: int = 16, alpha: float | None = None, *, layers: int | None = None, seed: int = 0) -> None:
+        """Freezes the model, and adds a LoRA to each projection of the first `layers`. `alpha` defaults to 2 · rank."""
+        rank, draw = whole_number("rank", rank, 1, 1024), np.random.default_rng(whole_number("seed", seed, 0))
+        scale = 2.0 if alpha is None else real_number("alpha", alpha, 1e-6, 1e6) / rank
+        if any(matrix.lora for matrix in self._ops.matrices.values()):
+            raise InputError("this model already has a LoRA")
+        for name, parameter in self._ops.parameters.items():
+            parameter.requires_grad_(name.startswith("pointer."))
+        for name, matrix in self._ops.matrices.items():
+            found, stored = re.fullmatch(LORA_TARGETS, name), f"{name}.weight" in self._model._loaded.stored_names
+            if found and stored and (layers is None or int(found[1]) < layers):
+                outputs, inputs = matrix.weight.shape
+                a = self._ops.parameter(
+                    f"{name}.lora_A.weight", draw.uniform(-1, 1, (rank, inputs)) / math.sqrt(inputs)
+                )
+                matrix.lora = a, self._ops.parameter(f"{name}.lora_B.weight", np.zeros((outputs, rank))), scale
+        self._register()
+
+    def add_pointer(self, *, seed: int = 0) -> None:
+        """Adds the parameters of the `pointer` read-out."""
+        if "pointer" in self._scorers:
+            raise InputError("this model already has a pointer head")
+        draw, width = np.random.default_rng(whole_number("seed", seed, 0)), self._decoder.width
+        tensors: dict[str, Any] = {f"{side}.bias": np.zeros(POINTER_WIDTH) for side in "qk"}
+        tensors |= {
+            f"{side}.weight": draw.uniform(-0.1, 0.1, (POINTER_WIDTH, width)) / math.sqrt(width) for side in "qk"
+        }
+        self._scorers["pointer"] = Pointer(self._decoder, tensors)
+        self._register()
+
+    def forward(self, paths: Iterable[Sequence[int]]) -> Tensor:
+        """[paths, vocabulary]: the logits after each path's last token."""
+        logits: Tensor = self._decoder.logits(self._rows(self._decoder, [Job(path) for path in self._checked(paths)]))
+        return logits
+
+    def hidden(self, paths: Iterable[Sequence[int]]) -> list[Tensor]:
+        """For each path, [tokens, width]: its rows after the final norm."""
+        runs = self._checked(paths)
+        rows = self._rows(self._decoder, [Job(path[:0], [Branch(path, len(path))]) for path in runs])
+        return list(self._decoder.norm(rows).split([len(path) for path in runs]))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits of rows from `hidden`."""
+        logits: Tensor = self._decoder.vocabulary_logits(hidden)
+        return logits
+
+    def decide(
+        self, paths: Iterable[Sequence[int]], rounds: Sequence[Iterable[Round]], *, readout: str = "labels"
+    ) -> list[list[Tensor]]:
+        """For each path, each of its rounds' logits. Rounds and read-outs are those of `Model.decide`."""
+        runs, scorer = self._checked(paths), None if readout == "labels" else self._scorer(readout)
+        if len(rounds) != len(runs):
+            raise InputError(f"there are {len(runs)} paths but {len(rounds)} lists of rounds")
+        vocabulary = None if scorer else self._decoder.vocabulary
+        checked = [checked_rounds(each, len(path), vocabulary) for path, each in zip(runs, rounds, strict=True)]
+        jobs = [
+            Job(path[: at + 1]) for path, each in zip(runs, checked, strict=True) for reads, _ in each for at in reads
+        ]
+        every_row = self._rows(scorer.decoder if scorer else self._decoder, jobs)
+        rows = iter(every_row.split([len(reads) for each in checked for reads, _ in each]))
+
+        def logits(reads: Ids, options: Ids) -> Any:
+            return scorer(next(rows), reads)[:, 0] if scorer else self._decoder.logits(next(rows))[0, options.tolist()]
+
+        return [[logits(*round_) for round_ in each] for each in checked]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes an adapter for `umbel.load`: the LoRA if there is one, or else all weights; and any pointer head."""
+        own.write(self._as_adapter("pointer" if "pointer" in self._scorers else "base"), folder)
+
+    def _as_adapter(self, readout: str) -> Adapter:
+        if self._model._adapter.name:
+            raise InputError("this model was loaded with an adapter, which a second one would leave out; load its base")
+        numpy, changes = self._ops.to_numpy, Changes()
+        weights = {name: numpy(tensor) for name, tensor in self._ops.parameters.items()}
+        pointer = {
+            name.removeprefix("pointer."): weights.pop(name) for name in list(weights) if name.startswith("pointer.")
+        }
+        for name, matrix in self._ops.matrices.items():
+            if matrix.lora:
+                changes.low_rank[f"{name}.weight"] = numpy(matrix.lora[0]), numpy(matrix.lora[1]), matrix.lora[2]
+        if not changes.low_rank:
+            changes.replacements = weights
+        elif any(
+            p.requires_grad and name.split(".")[0] != "pointer" and ".lora_" not in name
+            for name, p in self._ops.parameters.items()
+        ):
+            raise InputError("other weights are being trained beside the LoRA, and its files cannot hold them")
+        return Adapter("", *self._model._folder.origin, self._model._loaded.digest, changes, readout, pointer)
+
+    def _some_logits(self, rows: Tensor, tokens: list[int]) -> Tensor:
+        head, after_head = self._decoder.head, self._decoder.after_head
+        logits = self._ops.linear(self._decoder.norm(rows), TorchMatrix(head.weight[tokens], None))
+        return after_head(logits) if after_head else logits
+
+    def _scorer(self, readout: str) -> Scorer:
+        if readout not in self._scorers:
+            self._scorers[readout] = make_scorer(self._decoder, readout, {})
+        return self._scorers[readout]
+
+    def _register(self) -> None:
+        """Under the checkpoint's own names."""
+        for name, parameter in self._ops.parameters.items():
+            *path, last = name.split(".")
+            owner: torch.nn.Module = self
+            for step in path:
+                if step not in owner._modules:
+                    owner.add_module(step, torch.nn.Module())
+                owner = owner.get_submodule(step)
+            owner.register_parameter(last, parameter)
+
+    def _checked(self, paths: Iterable[Sequence[int]]) -> list[Ids]:
+        if not (runs := self._model._checked_paths(paths)):
+            raise InputError("there are no paths")
+        return runs
+
+    def _rows(self, decoder: Decoder, jobs: Sequence[Job]) -> Tensor:
+        """One pass over all jobs. Returns the rows that each branch reads; a job without branches reads its last."""
+        root, ends = Node.root(), []
+        for job in jobs:
+            self._model._engine.check(job)
+            stem = root.grow(job.stem)
+            ends += [(branch.grow_from(stem), branch.reads) for branch in job.branches] or [(stem, 1)]
+        nodes = list(depth_first([root]))
+        plan = plan_pass(nodes)[0]
+        spans = {node: range(start, start + len(node.tokens)) for node, start in zip(nodes, plan.starts, strict=True)}
+        wanted: list[int] = []
+        for end, reads in ends:
+            backwards = (row for node in end.lineage() for row in reversed(spans[node]))
+            wanted += reversed(list(islice(backwards, reads)))
+        embedded = decoder.embed(join(*(node.tokens for node in nodes)))
+        return self._ops.take(decoder.run(range(len(decoder.blocks)), embedded, plan, [None])[0], wanted)

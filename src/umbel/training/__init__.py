@@ -1,0 +1,1 @@
+"""From labelled rows to an adapter, and how well a model answers them."""

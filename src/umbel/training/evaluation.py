@@ -1,0 +1,49 @@
+"""A model's answers to labelled rows: for each row, the bits that `model.ask` gives."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from umbel.decisions.answers import probabilities_of
+from umbel.decisions.decider import Inquiry
+from umbel.model import Model
+from umbel.training.data import Dataset, Example, Say, at_line
+from umbel.training.metrics import Prediction
+from umbel.training.progress import Progress
+
+T = TypeVar("T")
+
+FOREST_ROWS, FOREST_TOKENS = 32, 2048
+
+
+def batches(items: Sequence[T], sizes: Sequence[int], most_items: int, most_tokens: float) -> Iterator[list[T]]:
+    """In order. An item above `most_tokens` is a batch by itself."""
+    batch: list[T] = []
+    tokens = 0
+    for item, size in zip(items, sizes, strict=True):
+        if batch and (len(batch) == most_items or tokens + size > most_tokens):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(item)
+        tokens += size
+    if batch:
+        yield batch
+
+
+def predict(model: Model, data: Dataset, say: Say) -> tuple[list[Prediction], dict[str, str]]:
+    """Also returns the read-out that answered each question id."""
+    decider, predictions, readouts = model._decider, [], dict[str, dict[str, None]]()
+
+    def inquiry(example: Example) -> Inquiry:
+        with at_line(data.source, example.line):
+            questions = {name: label.question for name, label in example.labels.items()}
+            return decider.prepare(decider.prompts.stem(example.state), questions)
+
+    sizes = [inquiry(example).input_tokens for example in data.examples]  # a row that is too long is named now
+    progress, size_of = Progress("answering", sum(sizes), say), dict(zip(data.examples, sizes, strict=True))
+    for batch in batches(data.examples, sizes, FOREST_ROWS, FOREST_TOKENS):
+        for example, answers in zip(batch, decider.answer_all([*map(inquiry, batch)]), strict=True):
+            for name, answer in answers.items():
+                predictions.append(Prediction(example, name, probabilities_of(answer)))
+                readouts.setdefault(name, {})[answer.readout] = None
+            progress.advance(size_of[example])
+    return predictions, {name: "/".join(own) for name, own in readouts.items()}

@@ -1,0 +1,30 @@
+"""Progress with the time left."""
+
+import time
+
+from umbel.training.data import Say
+
+SECONDS_BETWEEN_LINES = 5
+
+
+def _span(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 100
+        else f"{seconds / 60:.0f} min"
+        if seconds < 6000
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+class Progress:
+    def __init__(self, what: str, total: int, say: Say, done: int = 0) -> None:
+        self._what, self._total, self._say, self._first, self._done = what, total, say, done, done
+        self._start = self._last = time.monotonic()
+
+    def advance(self, amount: int, note: str = "") -> None:
+        self._done, now = self._done + amount, time.monotonic()
+        if now - self._last >= SECONDS_BETWEEN_LINES and self._first < self._done < self._total:
+            left = (now - self._start) * (self._total - self._done) / (self._done - self._first)
+            self._say(f"{self._what}: {self._done / self._total:.0%}, about {_span(left)} left{note}")
+            self._last = now

@@ -1,0 +1,173 @@
+"""`--method lora` and `full`: changes the model's weights, on the tree that will serve them."""
+
+import hashlib
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from umbel.adapters.adapter import Adapter
+from umbel.decisions.questions import wording
+from umbel.errors import ModelError
+from umbel.model import Model
+from umbel.models.views import Pooled
+from umbel.nn import TreeModule
+from umbel.training.calibration import calibrate, calibrated
+from umbel.training.data import Dataset, Say, at_line
+from umbel.training.evaluation import batches
+from umbel.training.heads import taps_up_to, usual_depth
+from umbel.training.loop import Loop, passes
+from umbel.training.metrics import Prediction
+from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective, job_of
+from umbel.training.recipe import LEAST_STATES, Recipe, by_state
+from umbel.training.resuming import Savepoint
+from umbel.training.team import Team, joined
+
+RATES = {"lora": 5e-4, "full": 5e-5}
+HEAD_RATE = 0.5  # over the number of features
+BATCH_STATES, BATCH_TOKENS = 16, 2048
+MOST_EPOCHS, USUAL_TOKENS = 4, 400_000  # by default, as many epochs as fit in these tokens, and at least one
+LEAST_CHECKS = 4
+MOST_HELD_OUT = 2000  # states
+SAMPLE_STATES, SAMPLE_TOKENS = 256, 16384  # from which a head learns its features' scale
+ACTIVATION_BYTES, ROWS_PER_LAYER = 4 << 30, 24  # checkpointing starts above this estimate
+
+
+def choose_readout(model: Model, data: Dataset) -> str:
+    """Heads if every question is fixed, and reading the questions would be most of the work; else label logits."""
+    prompts, fixed = model._decider.prompts, data.fixed_questions()
+    counts = [len(by_state([example for example in data.examples if name in example.labels])) for name in fixed]
+    if len({*map(wording, fixed.values())}) < len(data.ids()) or min(counts) < LEAST_STATES:
+        return "labels"
+    states = []
+    for example in data.examples[:SAMPLE_STATES]:
+        with at_line(data.source, example.line):
+            states.append(len(prompts.stem(example.state)) - len(prompts.opening))
+    return (
+        "head"
+        if max(len(prompts.readout(question).prompt) for question in fixed.values()) > median(states)
+        else "labels"
+    )
+
+
+def build_objective(module: TreeModule, data: Dataset, recipe: Recipe) -> tuple[Objective, dict[Tensor, float]]:
+    """Also returns each trained parameter's learning rate."""
+    prompts, readout = module._model._decider.prompts, str(recipe.readout)
+    objective: Objective
+    if readout == "pointer":
+        module.add_pointer(seed=recipe.seed)
+    if readout == "head":
+        pooled = Pooled(module._decoder, taps_up_to(usual_depth(module._decoder)), len(prompts.opening))
+        objective = HeadObjective(module, pooled, data.fixed_questions())
+    else:
+        objective = (
+            LabelObjective(module, prompts) if readout == "labels" else PointingObjective(module, prompts, readout)
+        )
+    if recipe.method == "lora":
+        # One layer further, because the QK read-outs use the projections of the layer at which they stop.
+        module.add_lora(recipe.rank, layers=len(objective.decoder.blocks) + readout.startswith("qk"), seed=recipe.seed)
+    rate = recipe.learning_rate or RATES[recipe.method]
+    rates: dict[Tensor, float] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            rates[parameter] = max(rate, RATES["lora"]) if name.startswith("pointer.") else rate
+    if isinstance(objective, HeadObjective):
+        rates |= dict.fromkeys(objective.linear.parameters(), HEAD_RATE / objective.linear.in_features)
+    return objective, rates
+
+
+def build_items(model: Model, objective: Objective, data: Dataset) -> list[Item]:
+    prompts, items = model._decider.prompts, []
+    known: dict[str, Any] = {}
+    for example in data.examples:
+        with at_line(data.source, example.line):
+            stem, asked = prompts.stem(example.state), []
+            for label in example.labels.values():
+                if (key := wording(label.question)) not in known:
+                    known[key] = objective.ask(label.question)
+                asked.append(known[key])
+            model._engine.check(job_of(objective, stem, asked))
+        tokens = len(stem) - len(prompts.opening) + sum(len(getattr(each, "prompt", ())) for each in asked)
+        items.append(Item(example, stem, asked, max(1, tokens)))
+    return items
+
+
+def _split(items: list[Item], recipe: Recipe) -> tuple[list[Item], list[Item]]:
+    item_of, groups = {item.example: item for item in items}, by_state([item.example for item in items])
+    random.Random(recipe.seed).shuffle(groups)
+    count = min(MOST_HELD_OUT, max(2, round(recipe.validation * len(groups))))
+    held_out, training = (
+        [item_of[example] for group in part for example in group] for part in (groups[:count], groups[count:])
+    )
+    return training, held_out
+
+
+def _schedule(items: list[Item], epochs: int, recipe: Recipe) -> list[list[Item]]:
+    draw, steps = random.Random(recipe.seed), list[list[Item]]()
+    limits = (recipe.batch_states, math.inf) if recipe.batch_states else (BATCH_STATES, BATCH_TOKENS)
+    for _ in range(epochs):
+        order = draw.sample(items, len(items))
+        steps += batches(order, [item.tokens for item in order], *limits)
+    return steps
+
+
+def _signature(model: Model, items: Sequence[Item], recipe: Recipe) -> str:
+    digest = hashlib.sha256(repr((model.fingerprint, replace(recipe, checkpointing=None))).encode())
+    for item in items:
+        labels = [(wording(label.question), label.target) for label in item.example.labels.values()]
+        digest.update(item.stem.tobytes() + repr(labels).encode())
+    return digest.hexdigest()
+
+
+def tune(
+    model: Model,
+    data: Dataset,
+    recipe: Recipe,
+    out: Path,
+    say: Say,
+    finish: Callable[[Adapter, list[Prediction]], None],
+) -> None:
+    """The leading process passes the adapter and its held-out predictions to `finish`."""
+    module = TreeModule(model)
+    objective, rates = build_objective(module, data, recipe)
+    items = build_items(model, objective, data)
+    training, held_out = _split(items, recipe)
+    epochs = recipe.epochs or min(MOST_EPOCHS, max(1, USUAL_TOKENS // sum(item.tokens for item in training)))
+    schedule, decoder = _schedule(training, epochs, recipe), objective.decoder
+    largest = max(sum(item.tokens for item in own) for batch in schedule for own in passes(batch))
+    estimate = 4 * largest * len(decoder.blocks) * decoder.width * ROWS_PER_LAYER
+    module._ops.checkpointing = estimate > ACTIVATION_BYTES if recipe.checkpointing is None else recipe.checkpointing
+    savepoint = Savepoint(out, _signature(model, items, recipe))
+    say(
+        f"{recipe.method} with the {recipe.readout} read-out: {len(training):,} rows, {len(held_out):,} more held out, "
+        f"{epochs} epoch(s), {sum(map(Tensor.numel, rates)):,} parameters"
+    )
+    with joined(module._ops.device) as team:
+        if isinstance(objective, HeadObjective):
+            _standardise(objective, training, team)
+        loop = Loop(module, objective, rates, team, recipe.autocast, data.source)
+        try:
+            loop.run(schedule, max(LEAST_CHECKS, epochs), held_out, savepoint, say)
+        except ModelError:  # it would fail the same way again, and block a run with other settings
+            savepoint.path.unlink(missing_ok=True)
+            raise
+        scored = loop.scored(held_out)
+    if team.rank == 0:
+        temperatures = calibrate(scored)[0]
+        adapter = objective.completed(module._as_adapter(str(recipe.readout)))
+        finish(replace(adapter, temperatures=temperatures), calibrated(scored, temperatures))
+        savepoint.path.unlink(missing_ok=True)
+
+
+def _standardise(objective: HeadObjective, training: list[Item], team: Team) -> None:
+    sample = next(batches(training, [item.tokens for item in training], SAMPLE_STATES, SAMPLE_TOKENS))
+    with torch.no_grad():
+        features = torch.cat([objective.features(own) for own in passes(training[: max(8, len(sample))])])
+    team.follow_leader([features])
+    objective.standardise(features)
