@@ -1,6 +1,8 @@
 """AdamW over batches of examples, with validation, early stopping and savepoints."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import pairwise
@@ -21,6 +23,14 @@ from umbel.training.team import Team
 PASS_STATES, PASS_TOKENS = 64, 4096  # of one forward pass; a larger batch adds up its passes' gradients
 WARM_SHARE = 0.1
 PATIENCE = 3  # checks without a new best
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, and a step would spend much of its time faulting pages in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def passes(items: Sequence[Item]) -> Iterator[list[Item]]:

@@ -22,7 +22,7 @@ from umbel.training.calibration import calibrate, calibrated
 from umbel.training.data import Dataset, Say, at_line
 from umbel.training.evaluation import batches
 from umbel.training.heads import taps_up_to, usual_depth
-from umbel.training.loop import Loop, passes
+from umbel.training.loop import Loop, keep_freed_memory, passes
 from umbel.training.metrics import Prediction
 from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective, job_of
 from umbel.training.recipe import LEAST_STATES, Recipe, by_state
@@ -32,7 +32,7 @@ from umbel.training.team import Team, joined
 RATES = {"lora": 5e-4, "full": 5e-5}
 HEAD_RATE = 0.5  # over the number of features
 BATCH_STATES, BATCH_TOKENS = 16, 2048
-MOST_EPOCHS, USUAL_TOKENS = 4, 400_000  # by default, as many epochs as fit in these tokens, and at least one
+MOST_EPOCHS, USUAL_TOKENS = 3, 150_000  # by default, as many epochs as fit in these tokens, and at least one
 LEAST_CHECKS = 4
 MOST_HELD_OUT = 2000  # states
 SAMPLE_STATES, SAMPLE_TOKENS = 256, 16384  # from which a head learns its features' scale
@@ -134,6 +134,7 @@ def tune(
     finish: Callable[[Adapter, list[Prediction]], None],
 ) -> None:
     """The leading process passes the adapter and its held-out predictions to `finish`."""
+    keep_freed_memory()
     module = TreeModule(model)
     objective, rates = build_objective(module, data, recipe)
     items = build_items(model, objective, data)

@@ -117,7 +117,7 @@ class TorchOps:
         return self._rounded(functional.embedding(torch.tensor(ids, device=self.device), table.weight))
 
     def linear(self, x: Tensor, weight: TorchMatrix, onto: Tensor | None = None) -> Tensor:
-        matrix = self._rounded(weight.weight)
+        matrix = self._rounded(weight.operand())
 
         def multiply(x: Tensor) -> Tensor:
             y = product(x, matrix)

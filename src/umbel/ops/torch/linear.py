@@ -15,6 +15,17 @@ class TorchMatrix:
     weight: Tensor
     bias: Tensor | None
     lora: tuple[Tensor, Tensor, float] | None = None  # A, B and their scale
+    _narrow: tuple[object, Tensor] | None = None
+
+    def operand(self) -> Tensor:
+        """Autocast would convert a frozen weight again on every step, so its copy is kept here."""
+        weight, device = self.weight, self.weight.device.type
+        if weight.requires_grad or not torch.is_autocast_enabled(device):
+            return weight
+        made_from = weight._version, weight.data_ptr(), torch.get_autocast_dtype(device)
+        if not self._narrow or self._narrow[0] != made_from:
+            self._narrow = made_from, weight.to(made_from[2])
+        return self._narrow[1]
 
 
 class OneDnnProduct(torch.autograd.Function):
