@@ -38,6 +38,10 @@ def by_state(examples: list[Example]) -> list[list[Example]]:
 
 
 def check_learnable(data: Dataset, expected: list[str], heads: bool) -> None:
+    if (count := len(by_state(data.examples))) < LEAST_STATES:
+        raise InputError(
+            f"{data.source}: too few rows: there are {count} different text(s), and training needs {LEAST_STATES}"
+        )
     fixed, wordings = data.fixed_questions(), dict[str, str]()
     for name in dict.fromkeys([*expected, *data.ids()]):
         own = [example for example in data.examples if name in example.labels]
@@ -64,7 +68,3 @@ def check_learnable(data: Dataset, expected: list[str], heads: bool) -> None:
             and len({example.labels[name].target for example in own}) == 1
         ):
             raise InputError(f"{data.source}: one class only: every label of {name!r} is {classes.pop()!r}")
-    if (count := len(by_state(data.examples))) < LEAST_STATES:
-        raise InputError(
-            f"{data.source}: too few rows: there are {count} different text(s), and training needs {LEAST_STATES}"
-        )
