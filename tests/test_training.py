@@ -204,7 +204,8 @@ objective, rates = tuning.build_objective(module, rows, recipe.Recipe("full", "l
 with team.joined(torch.device("cpu")) as joined:
     step = loop.Loop(module, objective, rates, joined, False, "")
     loss = step.gradients(tuning.build_items(model, objective, rows)[:5])
-    torch.cat([torch.tensor([loss]), *(p.grad.flatten() for p in rates)]).numpy().tofile(f"{{joined.rank}}of{{joined.size}}")
+    numbers = torch.cat([torch.tensor([loss]), *(p.grad.flatten() for p in rates)])
+    numbers.numpy().tofile(f"{{joined.rank}}of{{joined.size}}")
 """)
     torchrun = [
         sys.executable,

@@ -1,5 +1,6 @@
 """One HTML page about an evaluation, with nothing to fetch and no script."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
@@ -30,7 +31,8 @@ def described(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield title, "{:.3f}  ({:.3f} to {:.3f})".format(figures[key], *figures["intervals"][key])
     yield "majority label", "{accuracy:.3f}  ({label})".format(**figures["majority"])
     found = figures["automation"]
-    reach = f"{found['share']:.0%} of rows, where the top probability is at least {found['threshold']}"
+    threshold = math.floor((found["threshold"] or 0) * 1e4) / 1e4  # rounding up would lose a row
+    reach = f"{found['share']:.0%} of rows, where the top probability is at least {threshold}"
     yield f"{found['precision'] * 100:g}% right on", reach if found["share"] else "no rows"
 
 
