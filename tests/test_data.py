@@ -74,6 +74,13 @@ def test_a_file_reads_like_a_clean_one(read, content):
     ]
 
 
+def test_an_array_of_records_is_read_with_its_lines(read):
+    records = [{"text": "a", "how": "ｌｏｗ"}, {"text": "b", "how": 1}]
+    assert read(json.dumps(records, indent=1), "a.json") == [("a", {"how": (1, 0)}), ("b", {"how": (0, 1)})]
+    with pytest.raises(umbel.InputError, match="line 10, 'how'"):
+        read(json.dumps([*records, {"text": "c", "how": 7}], indent=1), "a.json")
+
+
 def test_soft_and_missing_labels_and_nothing_dropped_silently(read):
     def line(**label):
         return json.dumps(

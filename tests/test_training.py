@@ -87,6 +87,7 @@ def test_a_head_learns_and_keeps_the_promise(run, folder_of, family):
         session.update(state + "#")
         assert session.ask(QUESTIONS | other) == fresh.ask(state + "#", QUESTIONS | other)
     assert run("verify --adapter out")[0] == 0
+    assert run("ask --adapter out --state late")[1].count("[head]") == len(model.questions) == 3
 
 
 def test_a_head_needs_no_torch(run, folder):

@@ -15,7 +15,7 @@ from umbel.decisions.content import Content
 from umbel.decisions.decider import Decider
 from umbel.decisions.kev_prompts import KevPrompts
 from umbel.decisions.prompts import Prompts
-from umbel.decisions.questions import Questions
+from umbel.decisions.questions import Question, Questions
 from umbel.decisions.readout import softmax
 from umbel.decisions.rounds import Round, round_scores
 from umbel.engine.engine import Branch, Engine, Job
@@ -77,6 +77,11 @@ class Model:
     def ask(self, state: Content, questions: Questions) -> Answers:
         """Reads `state` (text or JSON) once and answers each question as if it were the only one."""
         return self._decider.ask(self._decider.prompts.stem(state), questions)
+
+    @property
+    def questions(self) -> dict[str, Question]:
+        """The fixed questions that the adapter has heads for, by their ids in training. Empty without any."""
+        return dict(self._adapter.questions)
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text. No control token is added, and none that the text spells is taken for one."""

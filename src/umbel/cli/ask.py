@@ -8,8 +8,9 @@ from typing import Any
 from umbel.cli.bars import render
 from umbel.cli.follow import follow, read_growing
 from umbel.cli.options import add_command, load_model
-from umbel.cli.request import add_request_options, questions_of, read_request, state_of
+from umbel.cli.request import NO_QUESTIONS, add_request_options, questions_of, read_request, state_of
 from umbel.decisions.wire import response_body
+from umbel.errors import InputError
 
 EXAMPLES = """examples:
   umbel ask --file ticket.txt --noul "Does this need a reply today?"
@@ -29,12 +30,14 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     request = read_request(options)
     questions = questions_of(options, request)
-    if options.follow is not None:
-        read_growing(options.follow)  # a wrong path must not wait for the model
-        follow(load_model(options), options.follow, questions)
-        return 0
-    state = state_of(options, request)
+    # The files come first: a wrong path must not wait for the model.
+    state = state_of(options, request) if options.follow is None else read_growing(options.follow)
     model = load_model(options)
+    if not (questions := questions or model.questions):
+        raise InputError(NO_QUESTIONS)
+    if options.follow is not None:
+        follow(model, options.follow, questions)
+        return 0
     answers = model.ask(state, questions)
     if options.json:
         print(json.dumps(response_body(model.name, model.fingerprint, answers)))

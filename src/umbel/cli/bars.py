@@ -32,7 +32,9 @@ def _lines(name: str, question: Question, answer: Answer, unicode: bool) -> Iter
         bars = [(as_text(answer.legend[level]), p) for level, p in answer.probabilities.items()]
     text = as_text(question.instructions)
     title = text if name == text else f"{name}: {text}"
-    yield printable(f"{title} {'→' if unicode else '->'} {verdict}")
+    yield printable(
+        f"{title} {'→' if unicode else '->'} {verdict}" + f" [{answer.readout}]" * (answer.readout != "base")
+    )
     full, empty = "█·" if unicode else "#."
     width = min(MOST_PADDING, max(len(printable(label)) for label, _ in bars))
     for label, p in bars:

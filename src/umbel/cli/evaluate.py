@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--report must be an .html file in a folder that exists, not {page}")
     questions = read_questions_file(options.questions) if options.questions else None
     model = load_model(options) if options.adapter and not questions else None  # it may know the questions
-    data = read_dataset(options.data, model._adapter.questions if model else questions, options.text_column, progress)
+    data = read_dataset(options.data, model.questions if model else questions, options.text_column, progress)
     model = model or load_model(options)
     predictions, readouts = predict(model, data, progress)
     found: dict[str, Any] = {"model": model.name, "fingerprint": model.fingerprint, "data": data.source} | summary(

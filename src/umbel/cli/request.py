@@ -10,6 +10,8 @@ from umbel.decisions.wire import check_request, parse_json
 from umbel.errors import InputError
 from umbel.text.files import read_text, source_name
 
+NO_QUESTIONS = 'no questions: give --noul, --choice or --score, or a request with "questions"'
+
 
 class AddQuestion(argparse.Action):
     """Keeps the three kinds in the order they were typed."""
@@ -77,9 +79,9 @@ def questions_of(options: argparse.Namespace, request: dict[str, Any]) -> dict[s
             "instructions": instructions,
             "criteria": _options(criteria) if kind == "choice" else criteria or None,
         }
-    if not questions:
-        raise InputError('no questions: give --noul, --choice or --score, or a request with "questions"')
-    return read_questions(questions)
+    if not questions and not options.adapter:  # which may know its own
+        raise InputError(NO_QUESTIONS)
+    return read_questions(questions) if questions else {}
 
 
 def _options(words: list[str]) -> dict[str, str | None]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ Row = tuple[int, list[str]]  # its first line, and its cells
 
 def loosely(name: str) -> str:
     """What is left of a name without its case, and with spaces, hyphens and underscores alike."""
-    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 @dataclass(frozen=True)

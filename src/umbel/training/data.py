@@ -1,5 +1,6 @@
 """Labelled rows from a JSONL or CSV file. All of it is checked before any work starts."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -106,12 +107,26 @@ def _labels(
     return labels
 
 
+def _records(text: str, source: str) -> Iterator[tuple[int, Any]]:
+    """One on each line, or all in one array."""
+    if not text.lstrip().startswith("["):
+        lines = enumerate(text.split("\n"), 1)
+        yield from ((line, parse_json(own, f"{source}, line {line}", line)) for line, own in lines if own.strip())
+        return
+    counted, end, line = 0, text.index("[") + 1, 1
+    for record in parse_json(text, source):
+        start = next(at for at in range(end, len(text)) if text[at] not in ", \t\n")
+        line, counted, end = (
+            line + text.count("\n", counted, start),
+            start,
+            json.JSONDecoder().raw_decode(text, start)[1],
+        )
+        yield line, record
+
+
 def _json_rows(text: str, source: str, questions: Mapping[str, Question] | None, text_column: str | None) -> Rows:
     """Labelled requests; or, with `questions`, flat records that read like a table's rows."""
-    for line, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        record = parse_json(content, f"{source}, line {line}", line)
+    for line, record in _records(text, source):
         with at_line(source, line):
             record = check_request(record)
             key = text_column or next((name for name in TEXT_COLUMNS[::-1] if name in record), "state")

@@ -22,6 +22,6 @@ function bar([label, p]) {
 
 export function answerCard(id, question, answer) {
   const [verdict, bars] = verdictAndBars(answer);
-  const title = element("h3", "", element("span", "quiet", id), " ", question.instructions);
+  const title = element("h3", "", element("span", "quiet", answer.x_readout === "base" ? id : `${id} [${answer.x_readout}]`), " ", question.instructions);
   return element("article", "", title, element("strong", "", verdict), ...bars.map(bar));
 }
