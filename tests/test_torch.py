@@ -123,6 +123,10 @@ def test_hidden_rows_are_those_of_the_oracle(folder):
 
 def test_with_invariant_no_sibling_order_or_cut_changes_a_bit(family_folder):
     model, draw = umbel.load(family_folder, device="torch", invariant=True), random.Random(8)
+    for name, matrix in model._engine.decoder.ops.matrices.items():
+        block = torch.randn(1, matrix.weight.shape[1]).repeat(attention.FIXED_ROWS, 1)
+        if len(linear.product(block, matrix.weight).unique(dim=0)) > 1:
+            pytest.skip(f"this machine's BLAS rounds equal rows of one block differently in {name}")
     paths = random_paths(draw, 6, lengths=(1, 2, 31, 32, 33))
     expected = alone(model, paths)
     np.testing.assert_allclose(expected, umbel.load(family_folder).logits(paths), atol=2e-4)

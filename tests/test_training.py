@@ -231,7 +231,7 @@ with team.joined(torch.device("cpu")) as joined:
     one, first, second = (np.fromfile(name, np.float32) for name in ("0of1", "0of2", "1of2"))
     assert first.tobytes() == second.tobytes() and np.linalg.norm(first - one) < 1e-5 * np.linalg.norm(one)
     run("train --method lora --epochs 1")
-    np.testing.assert_allclose(lora_weights("two"), lora_weights("out"), atol=2e-4)
+    assert np.abs(lora_weights("two") - lora_weights("out")).mean() < 1e-6  # one step moves a weight by 5e-4
 
 
 def test_training_stops_early_and_keeps_its_best_weights(run, monkeypatch):

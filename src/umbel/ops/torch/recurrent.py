@@ -80,7 +80,9 @@ def scan(
         s, last_k, last_v = parent.tensors if parent else map(torch.zeros_like, blank)
         outputs = []
         for chunks in zip(*(x.split(chunk) for x in inputs), strict=True):
-            query, key, value, log_decay, strength, *carry = (x.transpose(0, 1).contiguous() for x in chunks)
+            # Copies, so that a kernel never sees an address whose alignment depends on the row.
+            copies = (x.transpose(0, 1).clone(memory_format=torch.contiguous_format) for x in chunks)
+            query, key, value, log_decay, strength, *carry = copies
             earlier: tuple[Tensor, ...] = ()
             if carry:
                 earlier = torch.cat([last_k, key[:, :-1]], 1), carry[0] * torch.cat([last_v, value[:, :-1]], 1)
