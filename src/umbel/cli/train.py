@@ -38,7 +38,9 @@ def register(commands: Any) -> None:
         "--readout", choices=own.READOUTS, help="default: head for fixed questions on short texts, else labels"
     )
     group.add_argument("--epochs", type=int, metavar="N", help="default: 1 to 3, by the data's size")
-    group.add_argument("--learning-rate", type=float, metavar="R", help="default: 5e-4 for lora, 5e-5 for full")
+    group.add_argument(
+        "--learning-rate", type=float, metavar="R", help="default: 1e-4 for lora, 2e-5 for full; 5x with heads"
+    )
     group.add_argument("--rank", type=int, metavar="N", help=f"of the LoRA (default: {Recipe.rank})")
     group.add_argument("--batch-states", type=int, metavar="N", help="rows in a step (default: 16, or fewer long ones)")
     group.add_argument(

@@ -29,7 +29,8 @@ from umbel.training.recipe import LEAST_STATES, Recipe, by_state
 from umbel.training.resuming import Savepoint
 from umbel.training.team import Team, joined
 
-RATES = {"lora": 5e-4, "full": 5e-5}
+RATES = {"lora": 1e-4, "full": 2e-5}
+FASTER = 5  # for a new read-out, and the weights under a head; label logits swing wildly at such a rate
 HEAD_RATE = 0.5  # over the number of features
 BATCH_STATES, BATCH_TOKENS = 16, 2048
 MOST_EPOCHS, USUAL_TOKENS = 3, 150_000  # by default, as many epochs as fit in these tokens, and at least one
@@ -72,11 +73,11 @@ def build_objective(module: TreeModule, data: Dataset, recipe: Recipe) -> tuple[
     if recipe.method == "lora":
         # One layer further, because the QK read-outs use the projections of the layer at which they stop.
         module.add_lora(recipe.rank, layers=len(objective.decoder.blocks) + readout.startswith("qk"), seed=recipe.seed)
-    rate = recipe.learning_rate or RATES[recipe.method]
+    rate = recipe.learning_rate or RATES[recipe.method] * (FASTER if readout == "head" else 1)
     rates: dict[Tensor, float] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            rates[parameter] = max(rate, RATES["lora"]) if name.startswith("pointer.") else rate
+            rates[parameter] = max(rate, FASTER * RATES["lora"]) if name.startswith("pointer.") else rate
     if isinstance(objective, HeadObjective):
         rates |= dict.fromkeys(objective.linear.parameters(), HEAD_RATE / objective.linear.in_features)
     return objective, rates
