@@ -81,7 +81,7 @@ def test_files_as_people_save_them(run, tmp_path, encoding, newline):
         (["--noul", "Q?"], " late" * 9000, "the limit is 8,192"),
         (["--noul", "Q?", "--file", "absent.txt"], "", "cannot read absent.txt"),
         (["--noul", "Q?", "--state", "a", "--model", "./absent"], "", "neither a model folder"),
-        (["--noul", "Q?", "--state", "a", "--adapter", "x"], "", "adapters are not supported"),
+        (["--noul", "Q?", "--state", "a", "--adapter", "./absent"], "", "neither a model folder"),
         (["--colour"], "", "--colour"),
     ],
     ids=lambda value: str(value)[:30],

@@ -15,12 +15,19 @@ def lines_of(stream):
     return lambda: lines.get(timeout=60)
 
 
+def heed_ctrl_c():
+    """A job that a shell starts in the background ignores it, and so do its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_follow_answers_each_change_and_outlives_a_bad_one(folder_of, tmp_path):
     folder, log, text = folder_of("qwen3_5_text"), tmp_path / "app.log", "a parcel came today\n" * 50
     model = umbel.load(folder)
     log.write_text(text)
     command = [sys.executable, "-m", "umbel", "ask", "--model", folder, "--follow", log, "--noul", "late=Late?"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    )
     answer, complaint = lines_of(process.stdout), lines_of(process.stderr)
 
     def computed_for(state):
