@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from umbel.decisions.answers import Answers, answer
 from umbel.decisions.prompts import Prompts
 from umbel.decisions.questions import Question, Questions, kind_of, read_questions
-from umbel.decisions.readers import JobRows, Reader, Share, for_each
+from umbel.decisions.readers import JobRows, Reader, Share
 from umbel.decisions.readout import softmax
 from umbel.engine.engine import Engine
 from umbel.engine.snapshot import Snapshot
@@ -44,7 +44,7 @@ class Decider:
     def prepare(self, stem: Ids, questions: Questions, start: Snapshot | None = None) -> Inquiry:
         """`stem` comes from `prompts`. A caller that holds a point on it, from `engine`, passes that as `start`."""
         checked, shares = read_questions(questions), []
-        readers = for_each(checked, lambda question: next(r for r in self._readers if r.accepts(question)))
+        readers = {name: next(r for r in self._readers if r.accepts(question)) for name, question in checked.items()}
         for reader in self._readers:
             if own := {name: question for name, question in checked.items() if readers[name] is reader}:
                 shares.append(share := reader.share(stem, own))

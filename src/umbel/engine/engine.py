@@ -47,7 +47,6 @@ class Job:
 class Outcome:
     snapshot: Snapshot  # at the stem's end
     rows: list[Floats]  # of each branch
-    reused_tokens: int
     checkpoints: list[Snapshot]  # shallow to deep
 
 
@@ -137,7 +136,7 @@ class Engine:
                 for snapshot in taken:
                     self.cache.store(snapshot)
             rows = [run.rows(*end) for end in ends]
-            outcomes.append(Outcome(taken[-1] if taken else start, rows, start.depth, taken[:-1]))
+            outcomes.append(Outcome(taken[-1] if taken else start, rows, taken[:-1]))
         return outcomes
 
     def _points(self, job: Job, marks: Sequence[int], stem: Node) -> list[Node]:
