@@ -4,6 +4,7 @@ import shutil
 import pytest
 import transformers
 
+import pictures
 import umbel
 from helpers import SMALL
 from serving import Server
@@ -25,6 +26,22 @@ def family_folder(request, folder_of):
 @pytest.fixture(params=HYBRIDS)
 def hybrid_folder(request, folder_of):
     return folder_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def vision_folder_of(tmp_path_factory):
+    return functools.cache(lambda family: pictures.write_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=pictures.CONFIGS)
+def vision_folder(request, vision_folder_of):
+    return vision_folder_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def vision_server(vision_folder_of):
+    with Server(vision_folder_of("qwen3_vl"), "--max-images", 3) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

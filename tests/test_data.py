@@ -10,7 +10,8 @@ from sklearn import metrics
 import umbel
 from umbel.training.data import Example, read_dataset
 from umbel.training.labels import read_label
-from umbel.training.metrics import Prediction, figures
+from umbel.training.metrics import figures
+from umbel.training.prediction import Prediction
 
 NOUL, SCORE = umbel.Noul("Late?"), umbel.Score("How bad?", ["low", "very high"])
 CHOICE = umbel.Choice("Who?", ["card_team", "N/A", "7"])

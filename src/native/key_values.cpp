@@ -119,7 +119,7 @@ void KeyValues::unpack(float* to) const {
 }
 
 std::vector<KeyValues> attend(Cpu& cpu, const Plan& plan, const std::vector<const KeyValues*>& origins, Rows q, Rows k,
-                              Rows v, Index head_dim, float scale, Index window, Rows out) {
+                              Rows v, Index head_dim, float scale, Index window, bool causal, Rows out) {
   require(q.count == plan.rows && k.count == plan.rows && v.count == plan.rows, "q, k and v need one row per planned token");
   require(head_dim > 0 && k.width > 0 && k.width == v.width && k.width % head_dim == 0,
           "k and v must hold the same whole number of heads");
@@ -138,7 +138,9 @@ std::vector<KeyValues> attend(Cpu& cpu, const Plan& plan, const std::vector<cons
   std::vector<Query> queries;
   for (size_t i = 0; i < states.size(); ++i) {
     for (const auto& page : states[i].pages) tables[i].push_back(page->buffer.data());
-    for (Index row = 0; row < plan.nodes[i].length; ++row) queries.push_back({tables[i].data(), plan.nodes[i].depth + row});
+    const Plan::Node& node = plan.nodes[i];
+    for (Index row = 0; row < node.length; ++row)
+      queries.push_back({tables[i].data(), node.depth + (causal ? row : node.length - 1)});
   }
   const Attention job{q, out, queries.data(), group, head_dim, empty.padded_dim(), window, scale};
   const Index batch = rows_per_task(plan.rows, group, kv_heads, cpu.workers.count()), batches = divide_up(plan.rows, batch);

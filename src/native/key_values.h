@@ -33,8 +33,8 @@ struct KeyValues {
 };
 
 // Stores k and v, attends, and returns the states of the nodes that the plan keeps.
-// `origins[i]` is null at the start of a path.
+// `origins[i]` is null at the start of a path. Unless `causal`, a row also sees the rest of its node.
 std::vector<KeyValues> attend(Cpu& cpu, const Plan& plan, const std::vector<const KeyValues*>& origins, Rows q, Rows k,
-                              Rows v, Index head_dim, float scale, Index window, Rows out);
+                              Rows v, Index head_dim, float scale, Index window, bool causal, Rows out);
 
 }  // namespace umbel

@@ -30,8 +30,14 @@ std::pair<Array, std::vector<State>> mixed(const Plan& plan, nb::sequence incomi
 auto bound_attention(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows q, InputRows k, InputRows v,
                      Index head_dim, float scale, Index window) {
   return mixed<KeyValues>(plan, incoming, q.shape(1), [&](const auto& origins, Rows out) {
-    return attend(cpu, plan, origins, view(q), view(k), view(v), head_dim, scale, window, out);
+    return attend(cpu, plan, origins, view(q), view(k), view(v), head_dim, scale, window, true, out);
   });
+}
+
+Array bound_mutual_attention(Cpu& cpu, InputRows q, InputRows k, InputRows v, Index head_dim, float scale) {
+  const Plan plan({Index(q.shape(0))}, {-1}, {0}, {false});
+  return produce(plan.rows, q.shape(1),
+                 [&](Rows out) { attend(cpu, plan, {nullptr}, view(q), view(k), view(v), head_dim, scale, 0, false, out); });
 }
 
 auto bound_convolve(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows x, InputRows taps,
@@ -94,6 +100,7 @@ void bind_mixers(nb::module_& module, nb::class_<Cpu>& cpu) {
       });
 
   cpu.def("attention", bound_attention)
+      .def("mutual_attention", bound_mutual_attention)
       .def("convolve", bound_convolve, "plan"_a, "incoming"_a, "x"_a, "taps"_a, "bias"_a.none(), "activation"_a)
       .def("scan", bound_scan, "plan"_a, "incoming"_a, "q"_a, "k"_a, "v"_a, "key_dim"_a, "decay"_a, "strength"_a,
            "carry"_a.none(), "skip"_a.none(), "delta"_a)

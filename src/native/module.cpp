@@ -34,6 +34,19 @@ Array linear(Cpu& cpu, InputRows x, const Matrix& weight, const Matrix* up, Acti
   });
 }
 
+// `a` may have any strides.
+void add_product(Cpu& cpu, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out, InputRows a, InputRows b) {
+  require(a.shape(0) == out.shape(0) && a.shape(1) == b.shape(0) && b.shape(1) == out.shape(1), "the shapes do not fit");
+  constexpr Index kRows = 8 * kTileRows;
+  const Index rows = out.shape(0), width = out.shape(1), panels = divide_up(width, kPanel);
+  const PlainProduct job{a.data(), a.stride(0), a.stride(1), view(b), {out.data(), rows, width, width}};
+  nb::gil_scoped_release release;
+  cpu.workers.run(divide_up(rows, kRows) * panels, 0, [&](Index task, float*) {
+    const Index first = task / panels * kRows;
+    cpu.kernels.plain_product(job, first, std::min(kRows, rows - first), task % panels);
+  });
+}
+
 // Each `group` channels are normalised apart; a weight shorter than the row repeats.
 Array rms_norm(Cpu& cpu, InputRows x, InputVector<float> weight, Index group, float epsilon, float offset) {
   const Rows in = view(x);
@@ -43,6 +56,16 @@ Array rms_norm(Cpu& cpu, InputRows x, InputVector<float> weight, Index group, fl
     cpu.for_each_row(in.count, in.width, [&](Index row) {
       for (Index at = 0; at < in.width; at += group)
         cpu.kernels.rms_norm(row_of(in, row) + at, weight.data() + at % period, group, epsilon, offset, row_of(out, row) + at);
+    });
+  });
+}
+
+Array layer_norm(Cpu& cpu, InputRows x, InputVector<float> weight, InputVector<float> bias, float epsilon) {
+  const Rows in = view(x);
+  require(Index(weight.size()) == in.width && bias.size() == weight.size(), "the norm's weight does not fit the rows");
+  return produce(in.count, in.width, [&](Rows out) {
+    cpu.for_each_row(in.count, in.width, [&](Index row) {
+      cpu.kernels.layer_norm(row_of(in, row), weight.data(), bias.data(), in.width, epsilon, row_of(out, row));
     });
   });
 }
@@ -101,7 +124,8 @@ NB_MODULE(_native, module) {
       .value("tanh", Activation::kTanh)
       .value("exp", Activation::kExp)
       .value("softplus", Activation::kSoftplus)
-      .value("heavy_tail", Activation::kHeavyTail);
+      .value("heavy_tail", Activation::kHeavyTail)
+      .value("gelu", Activation::kGelu);
 
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("nbytes", &Matrix::bytes);
 
@@ -112,7 +136,9 @@ NB_MODULE(_native, module) {
       .def("pack", pack<uint16_t>, "weights"_a.noconvert(), "bias"_a.none())
       .def("embed", embed)
       .def("linear", linear, "x"_a, "weight"_a, "up"_a.none(), "activation"_a, "residual"_a.none(), "bf16"_a)
+      .def("add_product", add_product, "out"_a.noconvert(), "a"_a, "b"_a)
       .def("rms_norm", rms_norm)
+      .def("layer_norm", layer_norm)
       .def("rope_angles", rope_angles)
       .def("rope", rope)
       .def("gate", gate, "x"_a, "activation"_a, "factor"_a.none())

@@ -1,10 +1,11 @@
 """Read a long state once, answer many isolated questions about it: exactly, and fast."""
 
-from umbel.decisions.answers import Answers, ChoiceAnswer, NoulAnswer, ScoreAnswer
-from umbel.decisions.questions import Choice, Noul, Score
+from umbel.decisions.answers import Answers, BoxAnswer, ChoiceAnswer, NoulAnswer, ScoreAnswer
+from umbel.decisions.questions import Box, Choice, Noul, Score
 from umbel.engine.prefix import Prefix
 from umbel.errors import AuditError, ContextError, InputError, ModelError, UmbelError, UnsupportedError
 from umbel.generation.growing import Completion, Step
+from umbel.images.image import Image
 from umbel.loading import load
 from umbel.model import Model
 from umbel.session import Session
@@ -14,10 +15,13 @@ __version__ = VERSION
 __all__ = [
     "Answers",
     "AuditError",
+    "Box",
+    "BoxAnswer",
     "Choice",
     "ChoiceAnswer",
     "Completion",
     "ContextError",
+    "Image",
     "InputError",
     "Model",
     "ModelError",

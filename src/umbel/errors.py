@@ -27,6 +27,10 @@ class StaleError(InputError):
     """A prefix or session that was read under other weights, or in another numeric mode."""
 
 
+class BlindError(InputError):
+    """An image for a model that cannot see, or a box for one that cannot point."""
+
+
 class ModelError(UmbelError):
     """A model that cannot be found, downloaded or read."""
 

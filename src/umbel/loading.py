@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from functools import partial
+from importlib.util import find_spec
 from typing import TypeAlias
 
 from umbel.adapters import holds_adapter, read_adapter
@@ -9,11 +11,16 @@ from umbel.adapters.adapter import Adapter
 from umbel.arguments import whole_number
 from umbel.engine.cache import PrefixCache
 from umbel.engine.engine import Engine, Tally
-from umbel.errors import InputError, ModelError
+from umbel.engine.features import FeatureCache
+from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.images.cutting import DEFAULT_DETAIL, checked_detail
 from umbel.model import Model
+from umbel.models import FAMILIES, model_type
+from umbel.models.config import Config
 from umbel.models.folder import Folder
 from umbel.models.loader import Loaded, load_decoder
 from umbel.ops import open_ops
+from umbel.ops.interface import Ops
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -33,10 +40,16 @@ class Loader:
         threads: int | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         invariant: bool = False,
+        image_cache_bytes: int | None = None,
+        detail: str | None = None,
     ) -> None:
         if threads is not None:
             threads = whole_number("threads", threads, 1, MOST_THREADS)
         self._cache, self._tally = PrefixCache(whole_number("cache_bytes", cache_bytes, 0)), Tally()
+        self._features = FeatureCache(
+            cache_bytes if image_cache_bytes is None else whole_number("image_cache_bytes", image_cache_bytes, 0)
+        )
+        self._detail = None if detail is None else checked_detail(detail)
         self._settings = device, precision, threads, invariant
         self._weights: dict[object, tuple[Loaded, Engine]] = {}
 
@@ -45,15 +58,38 @@ class Loader:
         folder, added = _locate(model, revision, adapter)
         source, changes = added.backbone or folder, added.changes_digest()
         if (key := (source.path.resolve(), changes)) not in self._weights:
-            loaded = load_decoder(source, ops, added.changes, added.backbone is not None)
+            loaded = self._read(source, ops, added)
             identity = hashlib.sha256("\0".join((loaded.digest, loaded.config, changes, ops.arithmetic)).encode())
-            self._weights[key] = loaded, Engine(loaded.decoder, identity.hexdigest(), self._cache, self._tally)
+            self._weights[key] = (
+                loaded,
+                Engine(loaded.decoder, identity.hexdigest(), self._cache, self._features, self._tally),
+            )
         loaded, engine = self._weights[key]
         if added.base_digest not in (None, loaded.digest):
             raise ModelError(
                 f"{added.name} is for another base model: {folder.name} lacks the weights that {added.base} had"
             )
-        return Model(folder, added, loaded, engine)
+        if added.detail and self._detail not in (None, added.detail):
+            raise InputError(f"{added.name} was trained with detail {added.detail!r}, so it cannot take another")
+        return Model(folder, added, loaded, engine, added.detail or self._detail or DEFAULT_DETAIL)
+
+    def _read(self, source: Folder, ops: Ops, added: Adapter) -> Loaded:
+        device, precision, threads, _ = self._settings
+        if (kind := model_type(Config(source.json("config.json", required=True)))) in FAMILIES:
+            # A tower is frozen and takes one picture at a time, so on a CPU the native kernels always serve.
+            tower_ops = partial(open_ops, "cpu" if device == "torch" else device, precision, threads)
+            return load_decoder(source, ops, tower_ops, added.changes, added.backbone is not None)
+        unknown = f"model_type {kind!r} is not supported natively (Umbel has {', '.join(FAMILIES)})"
+        if not all(map(find_spec, ("torch", "transformers"))):
+            raise UnsupportedError(f"{unknown}; with the 'torch' extra it would try transformers")
+        if added.changes.left() or added.backbone:
+            raise UnsupportedError(f"{unknown}, so no LoRA can be merged into it; merge it with peft")
+        from umbel.hf.decoder import load_foreign
+
+        try:
+            return load_foreign(source, open_ops("torch" if device == "cpu" else device, *self._settings[1:]))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error}. So {unknown}, nor through transformers") from error
 
 
 def _locate(model: Source | None, revision: str | None, adapter: Source | None) -> tuple[Folder, Adapter]:
@@ -85,12 +121,18 @@ def load(
     adapter: Source | None = None,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     invariant: bool = False,
+    image_cache_bytes: int | None = None,
+    detail: str | None = None,
 ) -> Model:
     """Loads a model by its name on the Hugging Face hub, or from a folder. The default is SmolLM2-1.7B-Instruct.
 
     `adapter` is a folder from `umbel train`, a PEFT LoRA or a Kev checkpoint; it names its own base model.
     `precision` is `fp32` or `bf16`. `device` is `cpu` for the native kernels; `torch` or a torch device such as
     `cuda` needs the `torch` extra, and there `invariant` runs everything in blocks of fixed shape. `threads` defaults
-    to the cores that this process may use. `cache_bytes` bounds the prefix cache, and 0 turns it off.
+    to the cores that this process may use. `cache_bytes` bounds the prefix cache, and 0 turns it off;
+    `image_cache_bytes` does so for the features of images, and defaults to the same. `detail` is how finely a vision
+    model sees: `low` (the default, unless an adapter fixes it), `medium` or `high`.
     """
-    return Loader(precision, device, threads, cache_bytes, invariant).load(model, revision, adapter)
+    return Loader(precision, device, threads, cache_bytes, invariant, image_cache_bytes, detail).load(
+        model, revision, adapter
+    )

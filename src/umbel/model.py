@@ -1,7 +1,7 @@
 """The model that `umbel.load` returns."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,22 +21,27 @@ from umbel.decisions.rounds import Round, round_scores
 from umbel.engine.engine import Branch, Engine, Job
 from umbel.engine.paths import jobs_for
 from umbel.engine.prefix import Prefix, snapshot_of
-from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.errors import BlindError, InputError, ModelError, UnsupportedError
 from umbel.generation.generator import Generator, Prompt
 from umbel.generation.growing import Completion, Step, gather
+from umbel.images.cutting import replayed
+from umbel.images.image import Edges, Image, read_edges
 from umbel.models.folder import Folder
 from umbel.models.loader import Loaded
 from umbel.models.scorers import POINTING, make_scorer
+from umbel.models.tower import Tower
 from umbel.ops.interface import Floats
 from umbel.ops.native import NativeOps
 from umbel.session import Contents, Session, Settings
 from umbel.text.chat import read_end_tokens, read_frame
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import Ids, checked_ids
+from umbel.tree.pictures import Picture
 from umbel.version import VERSION
 
 DEFAULT_CHECKPOINT_BYTES = 512 << 20
 DEFAULT_NEW_TOKENS = 128
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,16 @@ class Stats:
     cache_evictions: int
     cache_entries: int
     cache_bytes: int
+    image_hits: int = 0  # of the cache of features, which holds each tile by itself
+    image_misses: int = 0
+    image_bytes: int = 0
 
 
 class Model:
     """Made by `umbel.load`. Any number of threads may use it at once."""
 
-    def __init__(self, folder: Folder, adapter: Adapter, loaded: Loaded, engine: Engine) -> None:
+    def __init__(self, folder: Folder, adapter: Adapter, loaded: Loaded, engine: Engine, detail: str) -> None:
+        self._detail = detail
         self._folder, self._adapter, self._loaded, self._engine = folder, adapter, loaded, engine
         self._tokenizer_json = folder.text("tokenizer.json")
         self._frame = read_frame(folder)
@@ -67,6 +76,7 @@ class Model:
         self.vocab_size = decoder.vocabulary
         self.context_length = decoder.context
         parts = VERSION, engine.identity, adapter.readout_digest(), *self._frame, self._tokenizer_json or ""
+        parts += (detail,) if decoder.tower else ()
         self.fingerprint = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
         if adapter.readout != "base":
             _ = self._decider  # a damaged read-out is refused now, not at the first question
@@ -75,7 +85,7 @@ class Model:
         return f"<umbel.Model {self.name} {self.precision}>"
 
     def ask(self, state: Content, questions: Questions) -> Answers:
-        """Reads `state` (text or JSON) once and answers each question as if it were the only one."""
+        """Reads `state` (text, JSON or images) once and answers each question as if it were the only one."""
         return self._decider.ask(self._decider.prompts.stem(state), questions)
 
     @property
@@ -83,8 +93,16 @@ class Model:
         """The fixed questions that the adapter has heads for, by their ids in training. Empty without any."""
         return dict(self._adapter.questions)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of plain text. No control token is added, and none that the text spells is taken for one."""
+    def encode(self, text: str | Image, *, region: Sequence[float] | Mapping[str, float] | None = None) -> list[int]:
+        """The ids of plain text. No control token is added, and none that the text spells is taken for one.
+
+        An image gives its framing tokens, and a negative id for each cell that may stand in any list of ids. With
+        `region`, only the cells that it touches, to show them again without encoding anything anew.
+        """
+        if isinstance(text, Image):
+            return self._image_ids(text, None if region is None else read_edges("region", region))
+        if region is not None:
+            raise InputError("a region needs an Image")
         if not isinstance(text, str):
             raise InputError(f"expected text, not {type(text).__name__}")
         return self._tokenizer.text(text)
@@ -176,7 +194,7 @@ class Model:
 
     @property
     def stats(self) -> Stats:
-        cache = self._engine.cache.stats
+        cache, images = self._engine.cache.stats, self._engine.features.stats
         return Stats(
             computed_tokens=self._engine.tally.computed_tokens,
             reused_tokens=cache.reused_tokens,
@@ -185,13 +203,34 @@ class Model:
             cache_evictions=cache.evictions,
             cache_entries=cache.entries,
             cache_bytes=cache.bytes,
+            image_hits=images.hits,
+            image_misses=images.misses,
+            image_bytes=images.bytes,
         )
 
     def clear_cache(self) -> None:
-        """Frees the prefix cache. No answer changes."""
+        """Frees the caches of prefixes and of image features. No answer changes."""
         self._engine.cache.clear()
+        self._engine.features.clear()
         if "_decider" in vars(self):
             self._decider.forget()
+
+    def _require_sight(self, what: str = "an image") -> Tower:
+        if not (tower := self._engine.decoder.tower):
+            raise BlindError(
+                f"there is {what}, but images are not supported by {self.name}, which reads text only; "
+                f"use a vision model such as {VISION_MODEL}"
+            )
+        return tower
+
+    def _image_ids(self, image: Image, region: Edges | None = None) -> list[int]:
+        pieces, ids = self._require_sight().cutter.pieces(image, self._detail), []
+        for piece in replayed(pieces, region) if region else pieces:
+            if isinstance(piece, Picture):
+                ids += piece.tokens()
+            else:
+                ids += self._tokenizer.markup(piece) if isinstance(piece, str) else [piece]
+        return ids
 
     def _checked_paths(self, paths: Iterable[Sequence[int]]) -> list[Ids]:
         if not isinstance(paths, Iterable) or isinstance(paths, str):
@@ -218,6 +257,10 @@ class Model:
     @cached_property
     def _decider(self) -> Decider:
         adapter, tokenizer, context = self._adapter, self._tokenizer, self.context_length
-        prompts = KevPrompts(tokenizer, context) if adapter.kev else Prompts(tokenizer, self._frame, context)
+        prompts = (
+            KevPrompts(tokenizer, context, self._image_ids)
+            if adapter.kev
+            else Prompts(tokenizer, self._frame, context, self._image_ids)
+        )
         readers = readers_for(adapter, self._engine, prompts, self._scorer)
         return Decider(self._engine, prompts, readers, adapter.temperatures)

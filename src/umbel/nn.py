@@ -16,7 +16,8 @@ from umbel.adapters.adapter import Adapter
 from umbel.arguments import real_number, whole_number
 from umbel.decisions.rounds import Round, checked_rounds
 from umbel.engine.engine import Branch, Job
-from umbel.errors import InputError
+from umbel.engine.features import Packer
+from umbel.errors import InputError, UnsupportedError
 from umbel.model import Model
 from umbel.models.changes import Changes
 from umbel.models.decoder import Decoder
@@ -24,8 +25,8 @@ from umbel.models.scorers import Pointer, Scorer, make_scorer
 from umbel.ops.torch import TorchOps
 from umbel.ops.torch.linear import TorchMatrix
 from umbel.tree.forest import Node, depth_first
-from umbel.tree.ids import Ids, join
-from umbel.tree.plan import plan_pass
+from umbel.tree.ids import Ids
+from umbel.tree.pictures import positions_of
 
 __all__ = ["TreeModule"]
 
@@ -46,6 +47,8 @@ class TreeModule(torch.nn.Module):
         self._model, self._decoder = model, model._engine.decoder
         if not isinstance(ops := self._decoder.ops, TorchOps):
             raise InputError("gradients need a model on a torch device: umbel.load(..., device='torch')")
+        if not self._decoder.has_family:
+            raise UnsupportedError(f"{model.name} has no family here, so only heads train on it; or use umbel.hf")
         self._ops, ops.checkpointing = ops, checkpointing
         self._scorers: dict[str, Scorer] = {model._adapter.readout: model._scorer} if model._scorer else {}
         self._register()
@@ -116,10 +119,12 @@ class TreeModule(torch.nn.Module):
         every_row = self._rows(scorer.decoder if scorer else self._decoder, jobs)
         rows = iter(every_row.split([len(reads) for each in checked for reads, _ in each]))
 
-        def logits(reads: Ids, options: Ids) -> Any:
-            return scorer(next(rows), reads)[:, 0] if scorer else self._decoder.logits(next(rows))[0, options.tolist()]
+        def logits(path: Ids, reads: Ids, options: Ids) -> Any:
+            if scorer:
+                return scorer(next(rows), positions_of(path)[0][..., reads])[:, 0]
+            return self._decoder.logits(next(rows))[0, options.tolist()]
 
-        return [[logits(*round_) for round_ in each] for each in checked]
+        return [[logits(path, *round_) for round_ in each] for path, each in zip(runs, checked, strict=True)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes an adapter for `umbel.load`: the LoRA if there is one, or else all weights; and any pointer head."""
@@ -172,18 +177,19 @@ class TreeModule(torch.nn.Module):
         return runs
 
     def _rows(self, decoder: Decoder, jobs: Sequence[Job]) -> Tensor:
-        """One pass over all jobs. Returns the rows that each branch reads; a job without branches reads its last."""
-        root, ends = Node.root(), []
+        """One pass over all jobs. Returns the rows of each one's branches (without any, its last) and `looks`."""
+        root, ends = Node.root(), list[tuple[Node, Iterable[int]]]()  # how far back from a node's end each row lies
         for job in jobs:
             self._model._engine.check(job)
             stem = root.grow(job.stem)
-            ends += [(branch.grow_from(stem), branch.reads) for branch in job.branches] or [(stem, 1)]
+            ends += [(branch.grow_from(stem), range(branch.reads)[::-1]) for branch in job.branches] or [(stem, [0])]
+            ends.append((stem, (len(job.stem) - 1 - job.looks).tolist()))
         nodes = list(depth_first([root]))
-        plan = plan_pass(nodes)[0]
+        embedded, plan, _ = Packer(decoder, self._model._engine.features).pack(nodes)
         spans = {node: range(start, start + len(node.tokens)) for node, start in zip(nodes, plan.starts, strict=True)}
         wanted: list[int] = []
-        for end, reads in ends:
+        for end, steps in ends:
             backwards = (row for node in end.lineage() for row in reversed(spans[node]))
-            wanted += reversed(list(islice(backwards, reads)))
-        embedded = decoder.embed(join(*(node.tokens for node in nodes)))
+            last_rows = list(islice(backwards, max(steps, default=-1) + 1))
+            wanted += [last_rows[step] for step in steps]
         return self._ops.take(decoder.run(range(len(decoder.blocks)), embedded, plan, [None])[0], wanted)

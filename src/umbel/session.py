@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 
 from umbel.arguments import whole_number
 from umbel.decisions.answers import Answers
+from umbel.decisions.content import as_text, illustrated, images_in
 from umbel.decisions.decider import Decider
 from umbel.decisions.questions import Questions
 from umbel.engine.audit import Trace, audit
@@ -17,10 +19,12 @@ from umbel.engine.engine import Engine
 from umbel.engine.prefix import Prefix
 from umbel.engine.track import Track
 from umbel.errors import ContextError, InputError, StaleError
+from umbel.images.image import Image
 from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids, checked_ids, join, shared_length
+from umbel.tree.pictures import as_list
 
-Piece: TypeAlias = str | Sequence[int]
+Piece: TypeAlias = str | Image | Sequence[int]
 
 LOOSE_TOKENS = 4  # more text can change how the last few tokens are cut
 
@@ -84,10 +88,11 @@ class Session:
     @property
     def ids(self) -> list[int]:
         """The path. Text is read as a state, so its ids start with a prompt's opening."""
-        return list(self._open().track.end.ids.tolist())
+        return as_list(self._open().track.end.ids)
 
     @property
     def text(self) -> str | None:
+        """An image stands in it as its `repr`."""
         return self._open().text
 
     @property
@@ -104,11 +109,11 @@ class Session:
         return Prefix(self._engine, self._filled().track.end)
 
     def update(self, document: Piece | Mapping[str, Any]) -> Floats:
-        """Replaces the document with ids, text or a JSON object."""
+        """Replaces the document with ids, text, an image, or a JSON object that may hold images."""
         with self._guarded():
             old = self._open()
-            if isinstance(document, str | Mapping):
-                text = self._decider().prompts.render(document)
+            if isinstance(document, str | Mapping) or images_in(document):
+                text = illustrated(self._decider().prompts.render(document), images_in(document))
                 return self._move(old, self._decider().prompts.stem(text), text)
             return self._move(old, checked_ids(document, self._engine.decoder.vocabulary), None)
 
@@ -119,12 +124,17 @@ class Session:
             start = whole_number("start", start, 0, self._size())
             stop = whole_number("stop", stop, start, self._size())
             ids = old.track.end.ids
-            if len(ids) and isinstance(replacement, str) != (old.text is not None):
+            if len(ids) and isinstance(replacement, str | Image) != (old.text is not None):
                 kind = "token ids" if old.text is None else "text"
                 raise InputError(f"this session holds {kind}, so give it {kind}, or replace all of it with update()")
-            if isinstance(replacement, str):
+            if isinstance(replacement, str | Image):
                 text = old.text or ""
-                return self.update(text[:start] + replacement + text[stop:])
+                for mark in (found for image in images_in(text) for found in re.finditer(repr(image), text)):
+                    if any(mark.start() < at < mark.end() for at in (start, stop)):
+                        raise InputError(f"an image stands from {mark.start()} to {mark.end()}; edit all of it or none")
+                return self.update(
+                    illustrated(text[:start] + as_text(replacement) + text[stop:], images_in([text, replacement]))
+                )
             new = checked_ids(replacement, self._engine.decoder.vocabulary)
             return self._move(old, join(ids[:start], new, ids[stop:]), None)
 

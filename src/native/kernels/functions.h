@@ -51,6 +51,17 @@ __attribute__((noinline)) inline void softplus(float* lanes) {
   store(lanes, max(splat(0.0f), x) + load(lanes));
 }
 
+// x · Φ(x). The normal tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
+UMBEL_INLINE Vec gelu(Vec x) {
+  const Vec one = splat(1.0f), t = one / fma(max(x, -x), splat(0.3275911f * 0.70710678f), one);
+  Vec p = fma(splat(1.061405429f), t, splat(-1.453152027f));
+  p = fma(p, t, splat(1.421413741f));
+  p = fma(p, t, splat(-0.284496736f));
+  p = fma(p, t, splat(0.254829592f));
+  const Vec tail = splat(0.5f) * t * p * bounded_exp(splat(-0.5f) * x * x);
+  return x * if_less(x, splat(0.0f), tail, one - tail);
+}
+
 UMBEL_INLINE Vec activate(Vec x, Activation activation) {
   switch (activation) {
     case Activation::kSilu:
@@ -71,6 +82,8 @@ UMBEL_INLINE Vec activate(Vec x, Activation activation) {
     }
     case Activation::kHeavyTail:
       return if_less(x, splat(0.0f), splat(1.0f) / (splat(1.0f) - x), splat(1.0f) + x);
+    case Activation::kGelu:
+      return gelu(x);
     case Activation::kNone:
       break;
   }

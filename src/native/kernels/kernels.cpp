@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with UMBEL_SET naming it.
 #include "attention.h"
+#include "plain.h"
 #include "product.h"
 #include "recurrent.h"
 #include "rowwise.h"
@@ -12,6 +13,7 @@ namespace umbel::sets {
 extern const Kernels UMBEL_SET = {
     .name = UMBEL_QUOTE(UMBEL_SET),
     .product = product,
+    .plain_product = plain_product,
     .attention = attention,
     .scan = scan,
     .turn = turn,
@@ -19,6 +21,7 @@ extern const Kernels UMBEL_SET = {
     .round_bf16 = round_bf16,
     .round_pairs = kHasPairProducts ? round_pairs : nullptr,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .rope_angles = rope_angles,
     .rope = rope,
     .gate = gate,

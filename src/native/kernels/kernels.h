@@ -17,7 +17,7 @@ constexpr int kBlock = 128;                    // inputs summed in one chain bef
 constexpr int kTileRows = 6;
 constexpr int kPage = kPanel;                  // tokens in a page of keys and values
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh, kExp, kSoftplus, kHeavyTail };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh, kExp, kSoftplus, kHeavyTail, kGelu };
 
 // Rows of floats, `stride` floats apart.
 struct Rows {
@@ -42,6 +42,13 @@ struct Product {
   const Packed* up;
   Activation activation;
   bool x_paired;  // x went through `round_pairs`
+};
+
+// out += a·b, where a[row][step] is at row · row_stride + step · step_stride.
+struct PlainProduct {
+  const float* a;
+  Index row_stride, step_stride;
+  Rows b, out;
 };
 
 // A page holds, for each key/value head, keys as [strip][channel][lane = token], then values as
@@ -92,6 +99,7 @@ struct Kernels {
   const char* name;
   // Scratch: (kBlock + 2 · rows) · kPanel floats. `next_panel` is only a hint for prefetching.
   void (*product)(const Product&, Index first_row, Index rows, Index panel, Index next_panel, float* scratch);
+  void (*plain_product)(const PlainProduct&, Index first_row, Index rows, Index panel);
   // Scratch: rows · group · (2 · padded_dim + 2 · kLanes) + kTileRows · kPage floats.
   void (*attention)(const Attention&, Index first_row, Index rows, Index kv_head, float* scratch);
   // Both advance one head's state, in place, over consecutive tokens of a path.
@@ -104,6 +112,7 @@ struct Kernels {
   // Null unless the set multiplies bf16 pairs directly. Writes ceil(width / 2) words.
   void (*round_pairs)(const float* x, Index width, float* out);
   void (*rms_norm)(const float* x, const float* weight, Index width, float epsilon, float offset, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, Index width, float epsilon, float* out);
   void (*rope_angles)(float position, const float* frequencies, Index pairs, float scale, float* out);
   void (*rope)(const float* x, const float* angles, Index pairs, Index head_dim, float* out);
   // out = activation(x) ⊙ factor; `factor` may be null.

@@ -25,6 +25,15 @@ inline void rms_norm(const float* x, const float* weight, Index width, float eps
     store(out + i, (splat(offset) + load(weight + i, width - i)) * (load(x + i, width - i) * scale), width - i);
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, Index width, float epsilon, float* out) {
+  Vec sums = splat(0.0f);
+  for (Index i = 0; i < width; i += kLanes) sums = sums + load(x + i, width - i);
+  const Vec mean = splat(sum_of_lanes(sums) / float(width));
+  for (Index i = 0; i < width; i += kLanes) store(out + i, load(x + i, width - i) - mean, width - i);
+  rms_norm(out, weight, width, epsilon, 0.0f, out);
+  for (Index i = 0; i < width; i += kLanes) store(out + i, load(out + i, width - i) + load(bias + i, width - i), width - i);
+}
+
 // Writes `pairs` cosines, then `pairs` sines.
 inline void rope_angles(float position, const float* frequencies, Index pairs, float scale, float* out) {
   for (Index i = 0; i < pairs; ++i) {

@@ -31,6 +31,7 @@ class Adapter:
     temperatures: Mapping[str, float] = field(default_factory=dict)
     kev: bool = False
     backbone: Folder | None = None  # whole weights, in place of the base's
+    detail: str | None = None  # at which it saw images in training
 
     def __post_init__(self) -> None:
         if not all(isinstance(t, int | float) and 0 < t < math.inf for t in self.temperatures.values()):

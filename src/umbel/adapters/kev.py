@@ -13,7 +13,6 @@ from safetensors.numpy import save
 from umbel.adapters import peft
 from umbel.adapters.adapter import Adapter
 from umbel.adapters.saving import replace_file
-from umbel.decisions.questions import KINDS
 from umbel.errors import ModelError, UnsupportedError
 from umbel.models.changes import Changes
 from umbel.models.checkpoint import Checkpoint
@@ -59,7 +58,7 @@ def read(folder: Folder) -> Adapter:
         changes=Changes() if whole else peft.read_changes(folder),
         readout="pointer",
         tensors=tensors,
-        temperatures=dict.fromkeys(KINDS, settings["temperature"]),
+        temperatures=dict.fromkeys(("noul", "choice", "score"), settings["temperature"]),
         kev=True,
         backbone=folder if whole else None,
     )

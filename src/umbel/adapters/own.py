@@ -14,12 +14,13 @@ from umbel.adapters.adapter import Adapter, read_tensors
 from umbel.adapters.saving import check_replaceable, replace_folder
 from umbel.decisions.questions import as_wire, read_questions
 from umbel.errors import InputError, ModelError, UnsupportedError
+from umbel.images.cutting import checked_detail
 from umbel.models.changes import Changes
 from umbel.models.folder import Folder
 from umbel.models.scorers import POINTING
 from umbel.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, READOUT, WEIGHTS = "umbel.json", "readout.safetensors", "weights.safetensors"
 READOUTS = ("head", "labels", *POINTING)
 
@@ -32,7 +33,11 @@ def read(folder: Folder) -> Adapter:
         )
     try:
         base, weights, readout = manifest["base"], manifest["weights"], manifest["readout"]
-        if version != FORMAT or weights not in ("base", "lora", "full") or readout not in ("base", *READOUTS):
+        if (
+            version not in range(1, FORMAT + 1)
+            or weights not in ("base", "lora", "full")
+            or readout not in ("base", *READOUTS)
+        ):
             raise ValueError("its format, weights or readout are unknown")
         changes = peft.read_changes(folder) if weights == "lora" else Changes()
         changes.replacements = read_tensors(folder, WEIGHTS) if weights == "full" else {}
@@ -47,6 +52,7 @@ def read(folder: Folder) -> Adapter:
             tuple(map(int, manifest["taps"])),
             read_questions(manifest["questions"]) if manifest["questions"] else {},
             dict(manifest["temperatures"]),
+            detail=manifest.get("detail") and checked_detail(manifest["detail"]),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{folder.path / MANIFEST} is damaged: {error!r}") from error
@@ -72,6 +78,7 @@ def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, 
         "taps": adapter.taps,
         "questions": {name: as_wire(question) for name, question in adapter.questions.items()},
         "temperatures": adapter.temperatures,
+        "detail": adapter.detail,
         "training": training,
     }
     files = {MANIFEST: json.dumps(manifest, indent=2), READOUT: adapter.tensors, WEIGHTS: changes.replacements}

@@ -42,6 +42,6 @@ def _head_reader(adapter: Adapter, engine: Engine, prompts: Prompts) -> HeadRead
 
 def readers_for(adapter: Adapter, engine: Engine, prompts: Prompts, scorer: Scorer | None) -> list[Reader]:
     if scorer:
-        return [PointingReader(adapter.readout, engine, prompts, scorer)]
+        return [PointingReader(adapter.readout, engine, prompts, scorer, boxes="box" in adapter.temperatures)]
     heads = [_head_reader(adapter, engine, prompts)] if adapter.readout == "head" else []
     return [*heads, LabelReader(engine, prompts, trained=adapter.readout == "labels")]

@@ -29,7 +29,9 @@ class Oracle:
             torch.set_num_threads(threads)
         self._torch = torch
         dtype = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        sees = transformers.AutoConfig.from_pretrained(folder).model_type in ("idefics3", "qwen3_vl")
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        self.model: Any = kind.from_pretrained(folder, dtype=dtype)
 
     def _run(self, paths: Paths, keep: Any = 1, **options: Any) -> Any:
         with self._torch.inference_mode():

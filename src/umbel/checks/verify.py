@@ -13,6 +13,7 @@ import numpy as np
 from umbel.checks import oracle
 from umbel.decisions.questions import Choice, Noul
 from umbel.errors import AuditError
+from umbel.images.image import Image
 from umbel.model import Model
 from umbel.ops import _native
 from umbel.ops.interface import Floats
@@ -64,6 +65,8 @@ def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterato
     if tolerance is None:  # elsewhere rounding may tip a draw
         yield _samples(model, paths)
     yield _questions(model, tolerance)
+    if model._engine.decoder.tower and model._tokenizer_json is not None:
+        yield from _pictures(model, load_again, draw, tolerance)
 
     changed = [[(path[0] + 1) % model.vocab_size, *path[1:]] for path in paths]
     noticed = compare("", _cold(model, changed), alone).status == "FAILED"
@@ -159,6 +162,23 @@ def _questions(model: Model, tolerance: float | None) -> Check:
     among = model.ask(state, {"b": Noul("Was it late?"), "c": Choice("What is it about?", other_order)})["c"]
     found, expected = (np.array([answer.probabilities[name] for name in options]) for answer in (among, alone))
     return compare(claim, found, expected, tolerance)
+
+
+def _pictures(
+    model: Model, load_again: Callable[..., Model], draw: random.Random, tolerance: float | None
+) -> Iterator[Check]:
+    from PIL import Image as Pillow
+
+    first, second = (model.encode(Image(Pillow.frombytes("RGB", (48, 32), draw.randbytes(48 * 32 * 3)))) for _ in "ab")
+    paths, cut = [[*first, 0], [*second, 0], [*first, *second, 0]], len(first) // 2
+    alone = np.concatenate([_cold(model, [path]) for path in paths])
+    yield compare("an image among other images", _cold(model, paths[::-1])[::-1], alone, tolerance)
+    yield compare(
+        "split inside an image", model.logits([paths[2][cut:]], model.read(first[:cut])), alone[2:], tolerance
+    )
+    session = model.session()
+    yield compare("an image swapped in a session", np.array([*map(session.update, paths)]), alone, tolerance)
+    yield compare("an image on one thread", load_again(threads=1).logits(paths[:1]), alone[:1], tolerance)
 
 
 def _against_transformers(model: Model, paths: list[list[int]], alone: Floats) -> Check:

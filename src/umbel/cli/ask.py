@@ -7,8 +7,9 @@ from typing import Any
 
 from umbel.cli.bars import render
 from umbel.cli.follow import follow, read_growing
-from umbel.cli.options import add_command, load_model
+from umbel.cli.options import add_command, load_model, prefer_sight
 from umbel.cli.request import NO_QUESTIONS, add_request_options, questions_of, read_request, state_of
+from umbel.decisions.questions import images_of
 from umbel.decisions.wire import response_body
 from umbel.errors import InputError
 
@@ -16,13 +17,14 @@ EXAMPLES = """examples:
   umbel ask --file ticket.txt --noul "Does this need a reply today?"
   umbel ask --state "I was charged twice." --choice "team=Who owns it?" "billing=charges, refunds" tech
   umbel ask --file review.txt --score "How upset is the writer?" calm annoyed furious --json
+  umbel ask --image photo.jpg --choice "What is it?" cat coffee rocket
   umbel ask request.json
   umbel ask --follow app.log --noul "Has the service failed?"
 """
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "ask", "answer questions about a text or a JSON state", run, EXAMPLES)
+    parser = add_command(commands, "ask", "answer questions about a text, a JSON state or images", run, EXAMPLES)
     add_request_options(parser)
     parser.add_argument("--json", action="store_true", help="print a System One response instead of bars")
 
@@ -32,6 +34,9 @@ def run(options: argparse.Namespace) -> int:
     questions = questions_of(options, request)
     # The files come first: a wrong path must not wait for the model.
     state = state_of(options, request) if options.follow is None else read_growing(options.follow)
+    if options.follow is not None and options.image:
+        raise InputError("--follow reads text, so it takes no --image")
+    prefer_sight(options, [state, *map(images_of, questions.values())])
     model = load_model(options)
     if not (questions := questions or model.questions):
         raise InputError(NO_QUESTIONS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from umbel.decisions.answers import Answer, ChoiceAnswer, NoulAnswer
+from umbel.decisions.answers import Answer, BoxAnswer, ChoiceAnswer, NoulAnswer
 from umbel.decisions.content import as_text
 from umbel.decisions.questions import Question
 
@@ -24,6 +24,11 @@ def _lines(name: str, question: Question, answer: Answer, unicode: bool) -> Iter
     hidden: list[tuple[str, float]] = []
     if isinstance(answer, NoulAnswer):
         verdict, bars = "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
+    elif isinstance(answer, BoxAnswer):
+        verdict, bars = (
+            ", ".join(f"{side} {at:.2f}" for side, at in answer.box.items()),
+            [("confidence", answer.confidence)],
+        )
     elif isinstance(answer, ChoiceAnswer):
         ranked = sorted(answer.probabilities.items(), key=lambda option: -option[1])
         verdict, bars, hidden = answer.choice, ranked[:MOST_BARS], ranked[MOST_BARS:]

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from umbel.decisions.content import images_in
 from umbel.errors import InputError
+from umbel.images.cutting import DEFAULT_DETAIL, DETAILS
 from umbel.loading import DEFAULT_MODEL, load
-from umbel.model import Model
+from umbel.model import VISION_MODEL, Model
 from umbel.ops import PRECISIONS
 
 
@@ -29,12 +31,17 @@ def add_command(
     )
     parser.set_defaults(run=run, usual_model=model)
     group = parser.add_argument_group("model")
-    group.add_argument("--model", help=f"hub name or folder (default: the adapter's base, or {model})")
+    group.add_argument(
+        "--model", help=f"hub name or folder (default: the adapter's base, or {model}; for images, {VISION_MODEL})"
+    )
     group.add_argument("--revision", help="branch, tag or commit on the hub")
     group.add_argument("--precision", default="fp32", help=f"{' or '.join(PRECISIONS)} (default: %(default)s)")
     group.add_argument("--device", default="cpu", help="cpu (native, the default), torch, or a torch device")
     group.add_argument("--threads", type=int, help="default: the cores that this process may use")
     group.add_argument("--invariant", action="store_true", help="on a torch device, run in blocks of fixed shape")
+    group.add_argument(
+        "--detail", help=f"how finely a vision model sees: {', '.join(DETAILS)} (default: {DEFAULT_DETAIL})"
+    )
     group.add_argument("--adapter", action="append", default=[], help="from `umbel train`, a PEFT LoRA, or Kev's")
     return parser
 
@@ -42,9 +49,17 @@ def add_command(
 def load_model(options: argparse.Namespace, **overrides: Any) -> Model:
     if len(options.adapter) > 1:
         raise InputError("give one --adapter; only `umbel serve` takes several")
-    settings = {name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "invariant")}
+    settings = {
+        name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "invariant", "detail")
+    }
     model, adapter = (options.model, options.adapter[0]) if options.adapter else (model_name(options), None)
     return load(model, adapter=adapter, **settings | overrides)
+
+
+def prefer_sight(options: argparse.Namespace, content: object) -> None:
+    """With images in the input, the default model is one that can see them."""
+    if images_in(content):
+        options.usual_model = VISION_MODEL
 
 
 def model_name(options: argparse.Namespace) -> str:

@@ -3,18 +3,21 @@
 import argparse
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
+from umbel.decisions.assets import beside, with_images
 from umbel.decisions.questions import Question, read_questions
 from umbel.decisions.wire import check_request, parse_json
 from umbel.errors import InputError
-from umbel.text.files import read_text, source_name
+from umbel.images.image import MOST_BYTES, Image
+from umbel.text.files import read_bytes, read_text, source_name
 
 NO_QUESTIONS = 'no questions: give --noul, --choice or --score, or a request with "questions"'
 
 
 class AddQuestion(argparse.Action):
-    """Keeps the three kinds in the order they were typed."""
+    """Keeps the kinds in the order they were typed."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
         namespace.asked = [*namespace.asked, (self.dest, values)]
@@ -27,12 +30,16 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     state.add_argument("--state", metavar="TEXT", help="the text to ask about")
     state.add_argument("--file", metavar="F", help="read the state from a file (.json is parsed), or - for stdin")
     state.add_argument("--follow", metavar="F", help="like --file; print a JSON line again whenever F changes")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="F", help="a picture, before the state (repeat freely)"
+    )
     group = parser.add_argument_group("questions (repeat freely; write ID=QUESTION to name one)")
     group.add_argument("--noul", action=AddQuestion, nargs=1, metavar="Q", help="a yes-or-no question")
     group.add_argument(
         "--choice", action=AddQuestion, nargs="+", metavar=("Q", "OPTION"), help="options: NAME or NAME=DESCRIPTION"
     )
     group.add_argument("--score", action=AddQuestion, nargs="+", metavar=("Q", "LEVEL"), help="levels, lowest first")
+    group.add_argument("--box", action=AddQuestion, nargs=1, metavar="Q", help="what to find in the image")
 
 
 def read_request(options: argparse.Namespace) -> dict[str, Any]:
@@ -43,8 +50,8 @@ def read_request(options: argparse.Namespace) -> dict[str, Any]:
         raise InputError("standard input can hold the request or the state, not both")
     request = check_request(parse_json(read_text(options.request), source_name(options.request)))
     if "questions" not in request and all(isinstance(q, dict) and "type" in q for q in request.values()):
-        return {"questions": request}
-    return request
+        request = {"questions": request}
+    return with_images(request, folder=Path(options.request).parent)
 
 
 def parse_state(text: str, path: str) -> Any:
@@ -52,15 +59,22 @@ def parse_state(text: str, path: str) -> Any:
 
 
 def state_of(options: argparse.Namespace, request: dict[str, Any]) -> Any:
+    images = [Image(read_bytes(path, MOST_BYTES) if path == "-" else path) for path in options.image]
+    return beside(images, _given_state(options, request))
+
+
+def _given_state(options: argparse.Namespace, request: dict[str, Any]) -> Any:
     if options.state is not None:
         return options.state
     if options.file is not None:
         return parse_state(read_text(options.file), options.file)
     if "state" in request:
         return request["state"]
+    if options.image:
+        return None
     if options.request is None and not sys.stdin.isatty() and (text := read_text("-")):
         return text
-    raise InputError('no state: give --state TEXT, --file F, or a request with a "state"')
+    raise InputError('no state: give --state TEXT, --file F, --image F, or a request with a "state"')
 
 
 def questions_of(options: argparse.Namespace, request: dict[str, Any]) -> dict[str, Question]:
@@ -70,7 +84,7 @@ def questions_of(options: argparse.Namespace, request: dict[str, Any]) -> dict[s
         name, instructions = named.groups() if named else (text, text)
         if name in questions:
             raise InputError(f"duplicate question id {name!r}")
-        if kind != "noul" and not criteria:
+        if kind in ("choice", "score") and not criteria:
             raise InputError(f"--{kind} needs its options after the question: --{kind} {text!r} first second")
         if len(criteria) == 1 and "," in criteria[0] and "=" not in criteria[0]:
             criteria = [part.strip() for part in criteria[0].split(",")]

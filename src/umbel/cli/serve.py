@@ -33,10 +33,14 @@ def register(commands: Any) -> None:
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a local proxy's host name")
     parser.add_argument("--cors-origin", action="append", default=[], metavar="URL", help="let this site's pages call")
     parser.add_argument("--cache-bytes", type=int, default=DEFAULT_CACHE_BYTES, metavar="N", help="default: 2 GiB")
+    parser.add_argument("--image-cache-bytes", type=int, metavar="N", help="default: as --cache-bytes")
     group = parser.add_argument_group("limits")
     for limit in fields(Limits):
-        meaning = f"{limit.metadata['meaning']} (default: %(default)s)"
-        group.add_argument(_flag(limit.name), type=int, default=limit.default, metavar="N", help=meaning)
+        larger = f", or {limit.metadata['with_images']} for a vision model" * (
+            limit.metadata["with_images"] != limit.default
+        )
+        meaning = f"{limit.metadata['meaning']} (default: {limit.default}{larger})"
+        group.add_argument(_flag(limit.name), type=int, metavar="N", help=meaning)
 
 
 def _load_models(options: argparse.Namespace) -> tuple[Model, dict[str, Model]]:
@@ -50,7 +54,15 @@ def _load_models(options: argparse.Namespace) -> tuple[Model, dict[str, Model]]:
                 f"two adapters are named {name}" if name else "name all adapters but one: --adapter NAME=FOLDER"
             )
         sources[name] = source
-    loader = Loader(options.precision, options.device, options.threads, options.cache_bytes, options.invariant)
+    loader = Loader(
+        options.precision,
+        options.device,
+        options.threads,
+        options.cache_bytes,
+        options.invariant,
+        options.image_cache_bytes,
+        options.detail,
+    )
     models = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
     usual = models.pop(None, None)
     if usual is None:
@@ -63,8 +75,9 @@ def run(options: argparse.Namespace) -> int:
     from umbel.server.guards import host_name  # the web stack is slow to import, and other commands need none of it
     from umbel.server.process import serve
 
-    limits = Limits(**{f.name: whole_number(_flag(f.name), getattr(options, f.name), 1) for f in fields(Limits)})
-    whole_number("--max-nesting", limits.max_nesting, 4, MOST_NESTING)
+    given = {limit.name: getattr(options, limit.name) for limit in fields(Limits)}
+    limits = {name: whole_number(_flag(name), value, 1) for name, value in given.items() if value is not None}
+    whole_number("--max-nesting", Limits(**limits).max_nesting, 4, MOST_NESTING)
     key = options.api_key if options.api_key is not None else os.environ.get("UMBEL_API_KEY") or None
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise InputError("the API key must be printable ASCII without spaces, and not empty")

@@ -10,8 +10,9 @@ from umbel.adapters import own
 from umbel.adapters.adapter import Adapter
 from umbel.arguments import real_number, whole_number
 from umbel.cli.evaluate import add_data_options, print_figures
-from umbel.cli.options import add_command, load_model, progress
+from umbel.cli.options import add_command, load_model, prefer_sight, progress
 from umbel.errors import InputError, UnsupportedError
+from umbel.images.cutting import DEFAULT_DETAIL
 from umbel.loading import SMALL_MODEL
 from umbel.model import Model
 from umbel.training.data import read_dataset, read_questions_file
@@ -72,12 +73,14 @@ def _base(options: argparse.Namespace, **overrides: Any) -> Model:
 
 def run(options: argparse.Namespace) -> int:
     from umbel.training.heads import fit_heads  # SciPy is slow to import, and other commands need none of it
-    from umbel.training.metrics import Prediction, summary
+    from umbel.training.metrics import summary
+    from umbel.training.prediction import Prediction
 
     recipe, say = _recipe(options), progress if os.environ.get("RANK", "0") == "0" else lambda _: None
     precision, out = real_number("--target-precision", options.target_precision, 0, 1), own.checked_target(options.out)
     questions = read_questions_file(options.questions) if options.questions else {}
-    data = read_dataset(options.data, questions, options.text_column, say)
+    data = read_dataset(options.data, questions, options.text_column, say, options.image_column)
+    prefer_sight(options, data.images())
     check_learnable(data, list(questions), recipe.readout == "head")
 
     def finish(adapter: Adapter, held_out: list[Prediction]) -> None:
@@ -85,6 +88,7 @@ def run(options: argparse.Namespace) -> int:
         for figures in found["questions"].values():
             figures["readout"] = adapter.readout
         settings = {"method": "head"} if recipe.method == "head" else asdict(recipe)
+        adapter = replace(adapter, detail=(options.detail or DEFAULT_DETAIL) if data.images() else None)
         own.write(adapter, out, settings | {"rows": len(data.examples), "held_out": found})
         say(f"wrote {options.out}. These held-out rows also chose its settings, so run `umbel eval` on new ones too.")
         print_figures(found, options.json)

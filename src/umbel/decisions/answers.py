@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from umbel.decisions.content import as_text
-from umbel.decisions.questions import Choice, Noul, Question
+from umbel.decisions.content import as_text, as_written
+from umbel.decisions.questions import Choice, Noul, Score
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,16 @@ class ScoreAnswer:
     readout: str = "base"
 
 
-Answer: TypeAlias = NoulAnswer | ChoiceAnswer | ScoreAnswer
+@dataclass(frozen=True)
+class BoxAnswer:
+    type: str = field(default="box", init=False, repr=False)
+    box: dict[str, float]  # left, top, right and bottom, as fractions of the image
+    confidence: float  # the probability that both corners lie within one cell of where they are put
+    heat: dict[str, list[list[float]]] = field(repr=False)  # each cell's probability of holding each corner
+    readout: str = "base"
+
+
+Answer: TypeAlias = NoulAnswer | ChoiceAnswer | ScoreAnswer | BoxAnswer
 
 
 class Answers(dict[str, Any]):
@@ -46,7 +55,7 @@ class Answers(dict[str, Any]):
         self.input_tokens = input_tokens
 
 
-def answer(question: Question, probabilities: Sequence[float], readout: str = "base") -> Answer:
+def answer(question: Noul | Choice | Score, probabilities: Sequence[float], readout: str = "base") -> Answer:
     """`probabilities` are of no and yes, of a choice's options sorted by name, or of a score's levels."""
     if isinstance(question, Noul):
         return NoulAnswer(probabilities[1], readout)
@@ -66,14 +75,14 @@ def answer(question: Question, probabilities: Sequence[float], readout: str = "b
         _clamped(1 - spread / even_spread) if count > 1 else 1.0,
         {str(level): p for level, p in enumerate(probabilities)},
         {
-            str(i): as_text(level) if isinstance(level, int | float) else level
+            str(i): as_text(level) if isinstance(level, int | float) else as_written(level)
             for i, level in enumerate(question.criteria)
         },
         readout,
     )
 
 
-def probabilities_of(found: Answer) -> list[float]:
+def probabilities_of(found: NoulAnswer | ChoiceAnswer | ScoreAnswer) -> list[float]:
     """In the order that `answer` takes them."""
     if isinstance(found, NoulAnswer):
         return [1 - found.noul, found.noul]

@@ -1,19 +1,56 @@
-"""States, instructions and descriptions are *content*: text, or any JSON value."""
+"""States, instructions and descriptions are *content*: text, images, or any JSON value that holds them."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from umbel.errors import InputError
+from umbel.images.image import Image
 
-Content: TypeAlias = str | int | float | bool | Mapping[str, Any] | Sequence[Any] | None
+Content: TypeAlias = str | int | float | bool | Image | Mapping[str, Any] | Sequence[Any] | None
 
 MOST_NESTING = 64
 
 
+class Illustrated(str):
+    """Text in which the `repr` of each of `images` stands for that image. `plain` is how its writer spelled it."""
+
+    images: tuple[Image, ...]
+    plain: str
+
+
+def illustrated(text: str, images: Iterable[Image], plain: str | None = None) -> str:
+    if not (held := tuple(image for image in dict.fromkeys(images) if repr(image) in text)):
+        return text
+    result = Illustrated(text)
+    result.images, result.plain = held, text if plain is None else plain
+    return result
+
+
+def images_in(content: object, nesting: int = 0) -> list[Image]:
+    if isinstance(content, Image | Illustrated):
+        return [content] if isinstance(content, Image) else list(content.images)
+    if not isinstance(content, Mapping | list | tuple) or nesting > MOST_NESTING:
+        return []
+    parts = [*content, *content.values()] if isinstance(content, Mapping) else content
+    return [image for part in parts for image in images_in(part, nesting + 1)]
+
+
+def as_written(content: Any) -> Any:
+    """With its writer's own placeholders again."""
+    if isinstance(content, Mapping) and images_in(content):
+        return {as_written(key): as_written(value) for key, value in content.items()}
+    if isinstance(content, list | tuple) and images_in(content):
+        return [*map(as_written, content)]
+    return content.plain if isinstance(content, Illustrated) else content
+
+
 def as_text(content: object) -> str:
-    """Text stays as it is. Objects become `key: value` lines and arrays `- item` lines, nested by indenting."""
+    """Text stays as it is. Objects become `key: value` lines and arrays `- item` lines, nested by indenting.
+
+    An image becomes its `repr`.
+    """
     return "" if content is None else "\n".join(_lines(content, 0))
 
 
@@ -38,9 +75,11 @@ def _lines(value: object, nesting: int) -> Iterator[str]:
 def _scalar(value: object) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, Image):
+        return repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"content holds {value}, which JSON does not allow")
     try:
         return json.dumps(value)
     except (TypeError, ValueError) as error:
-        raise InputError(f"content must be text or JSON, not {type(value).__name__}") from error
+        raise InputError(f"content must be text or JSON, or an umbel.Image, not {type(value).__name__}") from error

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from umbel.decisions.answers import Answers, answer
+from umbel.decisions.answers import Answer, Answers, answer
+from umbel.decisions.boxes import box_answer, candidates
 from umbel.decisions.prompts import Prompts
-from umbel.decisions.questions import Question, Questions, kind_of, read_questions
+from umbel.decisions.questions import Box, Question, Questions, kind_of, read_questions
 from umbel.decisions.readers import JobRows, Reader, Share
 from umbel.decisions.readout import softmax
 from umbel.engine.engine import Engine
@@ -63,12 +64,17 @@ class Decider:
         return [self.finish(inquiry, [rows[share] for share in inquiry.shares]) for inquiry in inquiries]
 
     def finish(self, inquiry: Inquiry, rows: Sequence[JobRows]) -> Answers:
-        found = {}
+        found: dict[str, Answer] = {}
         for share, own_rows in zip(inquiry.shares, rows, strict=True):
             for name, scores in share.scores(own_rows).items():
                 question = inquiry.questions[name]
                 temperature = 1 if share.readout == "base" else self._temperatures.get(kind_of(question), 1)
-                found[name] = answer(question, softmax([score / temperature for score in scores]), share.readout)
+                scores, half = [score / temperature for score in scores], len(scores) // 2
+                if isinstance(question, Box):
+                    corners = softmax(scores[:half]), softmax(scores[half:])
+                    found[name] = box_answer(corners, candidates(inquiry.stem).shape[1], share.readout)
+                else:
+                    found[name] = answer(question, softmax(scores), share.readout)
         return Answers({name: found[name] for name in inquiry.questions}, inquiry.input_tokens)
 
     def forget(self) -> None:

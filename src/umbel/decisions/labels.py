@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from umbel.decisions.prompts import NO_STATE, Prompts
-from umbel.decisions.questions import Question
-from umbel.decisions.readers import JobRows, Reader, Share, for_each
+from umbel.decisions.questions import Question, for_each
+from umbel.decisions.readers import JobRows, Reader, Share
 from umbel.decisions.readout import Readout
 from umbel.engine.engine import Engine, Job
 from umbel.tree.ids import Ids

@@ -1,34 +1,42 @@
 """The prompt of a state and of each question. They are tokenised apart, so no token spans the join."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from umbel.decisions.content import Content, as_text
-from umbel.decisions.questions import Choice, Noul, Question
+from umbel.decisions.content import Content, as_text, images_in
+from umbel.decisions.questions import Box, Choice, Noul, Question, Score, images_of, option_keys
 from umbel.decisions.readout import Readout
 from umbel.engine.engine import Branch
-from umbel.errors import ModelError
+from umbel.errors import BlindError, ContextError, ModelError
+from umbel.images.image import Image
 from umbel.text.chat import Frame
 from umbel.text.tokenizer import Tokenizer
-from umbel.tree.ids import Ids, join
+from umbel.tree.ids import NO_IDS, Ids, join
+from umbel.tree.pictures import positions_of
 
 OPENING = 'Text:\n"""\n'
 CLOSING = '\n"""\n\n'
 NO_STATE = "N/A"
+CANNOT_POINT = "a 'box' question needs an image and a pointing read-out, which this model lacks; train one on boxes"
 
 
 class Pointed(NamedTuple):
-    """A question whose last token decides among the tokens that close its options."""
+    """A question whose last token decides among the tokens that close its options.
+
+    A box has no options of its own: its two corners each point into the state's image.
+    """
 
     prompt: Ids
-    ends: list[int]  # in the prompt, in the order of `option_keys`
+    reads: list[int]  # in the prompt: the options in the order of `option_keys`, then the decision; or the corners
 
     def branches(self) -> list[Branch]:
-        return [Branch(self.prompt[: end + 1]) for end in self.ends] + [Branch(self.prompt)]
+        return [Branch(self.prompt[: index + 1]) for index in self.reads]
 
-    def positions(self, stem: Ids) -> Ids:
-        return join([len(stem) + end for end in (*self.ends, len(self.prompt) - 1)])
+    def positions(self, stem: Ids, looks: Ids = NO_IDS) -> Ids:
+        """Of the stem's tokens at `looks`, and then of those that it reads."""
+        return positions_of(join(stem, self.prompt))[0][..., join(looks, [len(stem) + index for index in self.reads])]
 
 
 class Prompts:
@@ -36,41 +44,63 @@ class Prompts:
 
     render = staticmethod(as_text)
 
-    def __init__(self, tokenizer: Tokenizer, frame: Frame, context: int) -> None:
-        self._tokenizer, self._context = tokenizer, context
+    def __init__(
+        self, tokenizer: Tokenizer, frame: Frame, context: int, image_ids: Callable[[Image], list[int]]
+    ) -> None:
+        self._tokenizer, self._context, self._image_ids = tokenizer, context, image_ids
         self.opening = join(tokenizer.markup(frame.before), tokenizer.text(OPENING))
         self._after = tokenizer.markup(frame.after)
         self._end = tokenizer.markup(frame.end_of_reply)
         if not self._end:
             raise ModelError("the tokenizer has no token that ends a reply")
 
-    def text(self, text: str) -> list[int]:
+    def words(self, text: str) -> list[int]:
         return self._tokenizer.text(text, self._context)
+
+    def text(self, text: str, images: Sequence[Image] = ()) -> list[int]:
+        """The `repr` of each of `images` becomes its tokens."""
+        if not images:
+            return self.words(text)
+        marks, ids = {repr(image): image for image in images}, list[int]()
+        for part in filter(None, re.split(f"({'|'.join(marks)})", text)):
+            ids += self._image_ids(marks[part]) if part in marks else self.words(part)
+            if len(ids) > 2 * self._context:  # a short text can name one image a great many times
+                raise ContextError(len(ids), self._context, estimated=True)
+        return ids
 
     def stem(self, state: Content) -> Ids:
         """Ends with the state's last token, so that a state that grows only adds to it."""
-        return self.stem_of_ids(self.text(self.render(state)))
+        return self.stem_of_ids(self.text(self.render(state), images_in(state)))
 
     def stem_of_ids(self, ids: Iterable[int]) -> Ids:
         return join(self.opening, ids)
 
-    def turn(self, message: str, reply_start: str = "") -> Ids:
+    def turn(self, message: str, reply_start: str = "", images: Sequence[Image] = ()) -> Ids:
         """What follows a stem: the rest of the user's message, and the first words of the reply."""
-        return join(self.text(CLOSING + message), self._after, self.text(reply_start))
+        return join(self.text(CLOSING + message, images), self._after, self.text(reply_start))
 
     def readout(self, question: Question) -> Readout:
-        asked = as_text(question.instructions).strip()
+        asked, images = as_text(question.instructions).strip(), images_of(question)
+        if isinstance(question, Box):
+            raise BlindError(CANNOT_POINT)
         if isinstance(question, Noul):
-            return Readout(self.turn(_noul(asked, question.criteria or {})), self.replies("No", "Yes"), False)
-        names = sorted(question.criteria) if isinstance(question, Choice) else map(as_text, question.criteria)
+            return Readout(
+                self.turn(_noul(asked, question.criteria or {}), "", images), self.replies("No", "Yes"), False
+            )
         message = f"{_heading(asked)}{''.join(_option_lines(question))}Answer with one option."
-        return Readout(self.turn(message, "Answer:"), self.replies(*(f" {name}" for name in names)), True)
+        replies = self.replies(*(f" {name}" for name in _option_names(question)))
+        return Readout(self.turn(message, "Answer:", images), replies, True)
 
     def pointed(self, question: Question) -> Pointed:
-        heading = self.text(CLOSING + _heading(as_text(question.instructions).strip()))
-        lines = [self.text(line[:-1]) + self.text("\n") for line in _option_lines(question)]
+        asked, images = as_text(question.instructions).strip(), images_of(question)
+        if isinstance(question, Box):
+            first = self.turn(f"Find: {asked or 'the main object'}", "Top left:", images)
+            prompt = join(first, self.text(" Bottom right:"))
+            return Pointed(prompt, [len(first) - 1, len(prompt) - 1])
+        heading = self.text(CLOSING + _heading(asked), images)
+        lines = [self.text(line[:-1], images) + self.text("\n") for line in _option_lines(question)]
         prompt = join(heading, *lines, self.text("Answer with one option."), self._after, self.text("Answer:"))
-        return Pointed(prompt, list(accumulate(map(len, lines), initial=len(heading) - 1))[1:])
+        return Pointed(prompt, [*list(accumulate(map(len, lines), initial=len(heading) - 1))[1:], len(prompt) - 1])
 
     def replies(self, *texts: str) -> list[list[int]]:
         return [self.text(text) + self._end for text in texts]
@@ -80,12 +110,21 @@ def _heading(asked: str) -> str:
     return f"Question: {asked or 'Which option fits best?'}\nOptions:\n"
 
 
-def _option_lines(question: Question) -> list[str]:
+def _option_names(question: Choice | Score) -> list[str]:
+    """A reply cannot show a picture, so levels with pictures go by number."""
+    if isinstance(question, Choice) or images_in(question.criteria):
+        return option_keys(question)
+    return [as_text(level) for level in question.criteria]
+
+
+def _option_lines(question: Noul | Choice | Score) -> list[str]:
     if isinstance(question, Noul):
         sides = question.criteria or {}
         lines = [_described("No", sides.get("false")), _described("Yes", sides.get("true"))]
     elif isinstance(question, Choice):
         lines = [_described(name, question.criteria[name]) for name in sorted(question.criteria)]
+    elif images_in(question.criteria):
+        lines = [_described(str(number), level) for number, level in enumerate(question.criteria)]
     else:
         lines = [as_text(level) for level in question.criteria]
     return ["- " + line.replace("\n", "\n  ") + "\n" for line in lines]

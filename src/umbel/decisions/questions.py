@@ -1,13 +1,16 @@
-"""The three kinds of question, and their wire format."""
+"""The kinds of question, and their wire format."""
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from umbel.decisions.content import Content, as_text
-from umbel.errors import InputError
+from umbel.decisions.content import Content, as_text, images_in
+from umbel.errors import ContextError, InputError
+from umbel.images.image import Image
+
+T = TypeVar("T")
 
 MOST_OPTIONS = 255
 
@@ -42,6 +45,8 @@ class Choice:
         name, uses = Counter(iter(criteria)).most_common(1)[0]
         if uses > 1:
             raise InputError(f"duplicate option name {name!r}")
+        if images_in(list(criteria)):
+            raise InputError("an option's name cannot hold an image; put that in its description")
         object.__setattr__(self, "instructions", instructions)
         object.__setattr__(
             self, "criteria", dict(criteria) if isinstance(criteria, Mapping) else dict.fromkeys(criteria)
@@ -64,10 +69,22 @@ class Score:
         object.__setattr__(self, "criteria", tuple(self.criteria))
 
 
-Question: TypeAlias = Noul | Choice | Score
+@dataclass(frozen=True)
+class Box:
+    """Finds something in the state's image. It needs an adapter that was trained to point."""
+
+    instructions: Content = None
+    criteria: None = None
+
+    def __post_init__(self) -> None:
+        if self.criteria is not None:
+            raise InputError("a box has no criteria")
+
+
+Question: TypeAlias = Noul | Choice | Score | Box
 Questions: TypeAlias = Mapping[str, Question | Mapping[str, Any]]
 
-KINDS: dict[str, type[Question]] = {"noul": Noul, "choice": Choice, "score": Score}
+KINDS: dict[str, type[Question]] = {"noul": Noul, "choice": Choice, "score": Score, "box": Box}
 
 
 def _check_count(kind: str, things: str, count: int) -> None:
@@ -76,13 +93,11 @@ def _check_count(kind: str, things: str, count: int) -> None:
 
 
 def read_question(question: object) -> Question:
-    if isinstance(question, Noul | Choice | Score):
+    if isinstance(question, Question):
         return question
     if not isinstance(question, Mapping):
-        raise InputError(f"expected a Noul, Choice, Score or an object with a type, not {type(question).__name__}")
+        raise InputError(f"expected a Noul, Choice, Score, Box or an object with a type, not {type(question).__name__}")
     kind = question.get("type")
-    if kind == "box":
-        raise InputError("a 'box' question needs an image, and images are not supported")
     if not isinstance(kind, str) or kind not in KINDS:
         raise InputError(f"type must be one of {', '.join(KINDS)}, not {kind!r}")
     criteria: Any = question.get("criteria")
@@ -92,15 +107,27 @@ def read_question(question: object) -> Question:
 def read_questions(questions: object) -> dict[str, Question]:
     if not isinstance(questions, Mapping) or not questions:
         raise InputError("questions must be a non-empty object that maps ids to questions")
-    checked = {}
-    for name, question in questions.items():
+    for name in questions:
         if not isinstance(name, str) or not name:
             raise InputError(f"a question id must be non-empty text, not {name!r}")
+    return for_each(questions, read_question)
+
+
+def for_each(questions: Mapping[str, Any], make: Callable[[Any], T]) -> dict[str, T]:
+    """An error names its question."""
+    made = {}
+    for name, question in questions.items():
         try:
-            checked[name] = read_question(question)
+            made[name] = make(question)
+        except ContextError:
+            raise
         except InputError as error:
-            raise InputError(f"question {name!r}: {error}") from None
-    return checked
+            raise type(error)(f"question {name!r}: {error}") from None
+    return made
+
+
+def images_of(question: Question) -> list[Image]:
+    return images_in([question.instructions, question.criteria])
 
 
 def kind_of(question: Question) -> str:
@@ -111,7 +138,9 @@ def option_keys(question: Question) -> list[str]:
     """In the order that all probabilities follow. A choice's are sorted, so the caller's order changes no bit."""
     if isinstance(question, Noul):
         return ["false", "true"]
-    return sorted(question.criteria) if isinstance(question, Choice) else [*map(str, range(len(question.criteria)))]
+    return (
+        sorted(question.criteria) if isinstance(question, Choice) else [*map(str, range(len(question.criteria or ())))]
+    )
 
 
 def wording(question: Question) -> str:

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
-from umbel.decisions.prompts import Prompts
-from umbel.decisions.questions import Question, wording
+from umbel.decisions.boxes import CORNERS, candidates
+from umbel.decisions.prompts import CANNOT_POINT, Prompts
+from umbel.decisions.questions import Box, Question, for_each, wording
 from umbel.engine.engine import Branch, Engine, Job
-from umbel.errors import ContextError, InputError
+from umbel.errors import BlindError
 from umbel.models.scorers import Scorer
 from umbel.ops.interface import Floats
 from umbel.ops.merge import exact_ops
 from umbel.tree.ids import NO_IDS, Ids
-
-T = TypeVar("T")
 
 JobRows = Sequence[Sequence[Floats]]  # of each job's branches
 
@@ -26,7 +25,9 @@ class Share:
     engine: Engine
     jobs: list[Job]  # the first reads the state
     prompt_tokens: int
-    scores: Callable[[JobRows], dict[str, list[float]]]  # each question's logits, in the order of `option_keys`
+    scores: Callable[
+        [JobRows], dict[str, list[float]]
+    ]  # each question's logits, in the order of `option_keys`; a box's corner after corner
 
 
 class Reader(Protocol):
@@ -37,27 +38,21 @@ class Reader(Protocol):
     def forget(self) -> None: ...
 
 
-def for_each(questions: Mapping[str, Question], make: Callable[[Question], T]) -> dict[str, T]:
-    made = {}
-    for name, question in questions.items():
-        try:
-            made[name] = make(question)
-        except ContextError:
-            raise
-        except InputError as error:
-            raise InputError(f"question {name!r}: {error}") from None
-    return made
-
-
 def point(scorer: Scorer, rows: Sequence[Floats], positions: Ids) -> list[float]:
     ops = scorer.decoder.ops
     with ops.inference():
         return list(ops.to_numpy(scorer(ops.from_numpy(np.concatenate(rows)), positions))[:, 0].tolist())
 
 
+def corner_places(cells: int) -> list[list[int]]:
+    """Among an image's cells followed by a box's two corners: what each corner's round reads."""
+    return [[*range(cells), cells + corner] for corner in range(len(CORNERS))]
+
+
 class PointingReader(Reader):
-    def __init__(self, name: str, engine: Engine, prompts: Prompts, scorer: Scorer) -> None:
+    def __init__(self, name: str, engine: Engine, prompts: Prompts, scorer: Scorer, boxes: bool) -> None:
         self._name, self._engine, self._prompts, self._scorer = name, engine.view(scorer.decoder), prompts, scorer
+        self._boxes = boxes
 
     def accepts(self, question: Question) -> bool:
         return True
@@ -66,16 +61,26 @@ class PointingReader(Reader):
         """It remembers nothing."""
 
     def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
-        pointed = for_each(questions, self._prompts.pointed)
+        boxes = [name for name, question in questions.items() if isinstance(question, Box)]
+        if boxes and not self._boxes:
+            raise BlindError(f"question {boxes[0]!r}: {CANNOT_POINT}")
+        pointed, looks = for_each(questions, self._prompts.pointed), candidates(stem).ravel() if boxes else NO_IDS
 
         def scores(rows: JobRows) -> dict[str, list[float]]:
-            left = iter(rows[0])
-            return {
-                name: point(self._scorer, [next(left) for _ in range(len(own.ends) + 1)], own.positions(stem))
-                for name, own in pointed.items()
-            }
+            left, found = iter(rows[0]), {}
+            for name, own in pointed.items():
+                read = [next(left) for _ in own.reads]
+                if name in boxes:
+                    rounds = zip(read, corner_places(len(looks)), strict=True)
+                    positions = own.positions(stem, looks)
+                    found[name] = [
+                        z for row, at in rounds for z in point(self._scorer, [rows[0][-1], row], positions[..., at])
+                    ]
+                else:
+                    found[name] = point(self._scorer, read, own.positions(stem))
+            return found
 
-        job = Job(stem, [branch for own in pointed.values() for branch in own.branches()])
+        job = Job(stem, [branch for own in pointed.values() for branch in own.branches()], looks=looks)
         return Share(self._name, self._engine, [job], sum(len(own.prompt) for own in pointed.values()), scores)
 
 

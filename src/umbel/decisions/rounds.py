@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from umbel.arguments import whole_number
 from umbel.decisions.readers import point
 from umbel.engine.engine import Branch, Engine, Job
 from umbel.errors import InputError
 from umbel.models.scorers import Scorer
 from umbel.tree.ids import Ids, checked_ids, join
+from umbel.tree.pictures import positions_of
 
 # The index of the deciding token, and its options: indexes of earlier tokens or, for label logits, token ids.
 Round: TypeAlias = tuple[int, Sequence[int]]
@@ -31,11 +34,15 @@ def checked_rounds(rounds: object, length: int, vocabulary: int | None) -> list[
 
 
 def round_scores(engine: Engine, ids: Ids, rounds: object, scorer: Scorer | None) -> list[list[float]]:
-    """All before the first row that is read may come from the cache."""
+    """All before the first row that is read may come from the cache, which also keeps the rows of pictures."""
     checked = checked_rounds(rounds, len(ids), None if scorer else engine.decoder.vocabulary)
-    first = min(int(reads.min()) for reads, _ in checked) + 1
-    job = Job(ids[:first], [Branch(ids[first : index + 1]) for reads, _ in checked for index in reads])
-    rows = iter((engine.view(scorer.decoder) if scorer else engine).run([job])[0].rows)
+    wanted = sorted({int(index) for reads, _ in checked for index in reads})
+    first = next((index for index in wanted if ids[index] >= 0), wanted[-1]) + 1
+    looks, later = [index for index in wanted if index < first - 1], [index for index in wanted if index >= first - 1]
+    job = Job(ids[:first], [Branch(ids[first : index + 1]) for index in later], looks=join(looks))
+    found = (engine.view(scorer.decoder) if scorer else engine).run([job])[0].rows
+    rows = dict(zip(later + looks, np.concatenate(found)[:, None], strict=True))
     if scorer:
-        return [point(scorer, [next(rows) for _ in reads], reads) for reads, _ in checked]
-    return [next(engine.logits(next(rows)))[options].tolist() for _, options in checked]
+        positions = positions_of(ids)[0]
+        return [point(scorer, [rows[index] for index in reads], positions[..., reads]) for reads, _ in checked]
+    return [next(engine.logits(rows[reads[0]]))[options].tolist() for reads, options in checked]

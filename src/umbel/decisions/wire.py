@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from umbel.decisions.answers import Answer, Answers
 from umbel.errors import InputError
 
-IMAGE_STARTS = ("data:image/", "iVBORw0KGgo", "/9j/")  # a data URL, or PNG or JPEG in base64
+EXTRAS = ("readout", "heat")  # of an answer; the protocol lacks them
 
 
 def parse_json(text: str, source: str, first_line: int = 1) -> Any:
@@ -37,38 +37,13 @@ def parse_json(text: str, source: str, first_line: int = 1) -> Any:
 
 
 def check_request(request: object) -> dict[str, Any]:
-    """Unknown keys are ignored, but images are not: the answer would be blind."""
     if not isinstance(request, dict):
         raise InputError('a request must be a JSON object with "state" and "questions"')
-    if name := _image_field(request):
-        raise InputError(f"the request has {name!r}, but images are not supported")
     return request
 
 
-def _image_field(request: dict[str, Any]) -> str | None:
-    """The official form, or one that other servers take."""
-    for key in ("assets", "images"):
-        if request.get(key):
-            return key
-    unseen = [request.get("state")]
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, dict):
-            if value.get("type") in ("image", "image_url") and value["type"] in value:
-                return str(value["type"])
-            for key in ("image", "screenshot"):
-                if isinstance(value.get(key), str) and value[key].startswith(IMAGE_STARTS):
-                    return key
-            unseen += value.values()
-        elif isinstance(value, list):
-            unseen += value
-    return None
-
-
 def _answer_body(answer: Answer) -> dict[str, Any]:
-    return {"type": answer.type} | {
-        "x_readout" if key == "readout" else key: value for key, value in vars(answer).items()
-    }
+    return {"type": answer.type} | {f"x_{key}" if key in EXTRAS else key: value for key, value in vars(answer).items()}
 
 
 def response_body(model: str, fingerprint: str, answers: Answers) -> dict[str, Any]:

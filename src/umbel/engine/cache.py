@@ -5,8 +5,11 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from umbel.engine.snapshot import START, Snapshot
-from umbel.tree.ids import Ids, shared_length
+from umbel.tree.ids import Ids, frozen, shared_length
+from umbel.tree.pictures import pictures_of
 
 
 @dataclass
@@ -57,7 +60,9 @@ class PrefixCache:
             self._entries.move_to_end(key)
             self._stats.hits += 1
             self._stats.reused_tokens += depth
-            return self._entries[key].cut(depth), shared
+            return replace(self._entries[key].cut(depth), ids=ids[:depth]) if pictures_of(ids) else self._entries[
+                key
+            ].cut(depth), shared
 
     def peek(self, tag: bytes, ids: Ids, recurrent: bool) -> int:
         """The depth that `find` would give. It counts as no use."""
@@ -86,6 +91,8 @@ class PrefixCache:
     def store(self, snapshot: Snapshot) -> None:
         """A snapshot above the whole budget is not stored and evicts nothing."""
         key = snapshot.tag + snapshot.ids.tobytes()
+        if pictures_of(snapshot.ids):  # an entry must not keep their files alive; whoever finds it has them
+            snapshot = replace(snapshot, ids=frozen(np.array(snapshot.ids)))
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)

@@ -1,5 +1,6 @@
 """Where a recurrent model's state is saved along a path, so that a change need not replay all of it."""
 
+from umbel.engine.features import FeatureCache
 from umbel.engine.runner import ForestRun
 from umbel.engine.snapshot import START
 from umbel.models.decoder import Decoder
@@ -28,6 +29,6 @@ def measure_checkpoint(decoder: Decoder) -> int:
     root = Node.root()
     end = root.grow(join([0]))
     end.keep = True
-    run = ForestRun(decoder, {root: START})
+    run = ForestRun(decoder, {root: START}, FeatureCache(0))
     run.compute([], 1, 1)
     return sum(size for layer in decoder.recurrent_layers for _, size in run.states[end][layer].storage())

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import xxhash
 
 from umbel.engine.cache import PrefixCache
 from umbel.engine.checkpoints import measure_checkpoint, spaced_depths
+from umbel.engine.features import FeatureCache
 from umbel.engine.runner import ForestRun
 from umbel.engine.snapshot import START, Snapshot
 from umbel.errors import ContextError, InputError, StaleError
@@ -18,6 +19,7 @@ from umbel.models.decoder import Decoder, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
 from umbel.tree.ids import NO_IDS, Ids
+from umbel.tree.pictures import pictures_of
 
 LOGIT_ROWS = 32  # at a time
 CHECKPOINT_SHARE = 4  # one path's spaced checkpoints take at most a quarter of the cache
@@ -38,6 +40,7 @@ class Job:
     branches: Sequence[Branch] = ()
     start: Snapshot | None = None  # a point on the stem that the caller holds; without one, the cache is used
     marks: Sequence[int] = ()  # with `start`: depths between it and the stem's end at which to take checkpoints
+    looks: Ids = field(default_factory=lambda: NO_IDS)  # depths of pictures' tokens in the stem, whose rows are wanted
 
     def path_lengths(self) -> list[int]:
         return [len(self.stem) + len(branch.lead) + len(branch.ids) for branch in self.branches] or [len(self.stem)]
@@ -46,7 +49,7 @@ class Job:
 @dataclass(frozen=True, eq=False)
 class Outcome:
     snapshot: Snapshot  # at the stem's end
-    rows: list[Floats]  # of each branch
+    rows: list[Floats]  # of each branch; then those at `looks`, if there are any
     checkpoints: list[Snapshot]  # shallow to deep
 
 
@@ -66,13 +69,17 @@ class Engine:
     most_rows = 512
     most_nodes = 128  # each may copy a partial page
 
-    def __init__(self, decoder: Decoder, identity: str, cache: PrefixCache, tally: Tally) -> None:
+    def __init__(
+        self, decoder: Decoder, identity: str, cache: PrefixCache, features: FeatureCache, tally: Tally
+    ) -> None:
         """`identity` names the weights, so that engines with other weights may share the cache."""
-        self.decoder, self.identity, self.cache, self.tally = decoder, identity, cache, tally
+        self.decoder, self.identity, self.cache, self.features, self.tally = decoder, identity, cache, features, tally
 
     def view(self, decoder: Decoder) -> "Engine":
         """For other rows of the same weights. It shares the cache's budget and the counters, but no entry."""
-        return self if decoder is self.decoder else Engine(decoder, self.identity, self.cache, self.tally)
+        return (
+            self if decoder is self.decoder else Engine(decoder, self.identity, self.cache, self.features, self.tally)
+        )
 
     def tag(self) -> bytes:
         return xxhash.xxh3_128_digest(f"{self.identity} {self.decoder.view_name} {self.decoder.ops.mode()}".encode())
@@ -86,6 +93,13 @@ class Engine:
             raise InputError("a path is empty; it needs at least one token")
         if max(lengths) > self.decoder.context:
             raise ContextError(max(lengths), self.decoder.context)
+        cutter = self.decoder.tower and self.decoder.tower.cutter
+        if any(
+            picture.maker != cutter
+            for ids in (job.stem, *(b.ids for b in job.branches))
+            for picture in pictures_of(ids)
+        ):
+            raise InputError("a path holds the tokens of an image that another kind of model encoded")
 
     @cached_property
     def checkpoint_bytes(self) -> int:
@@ -112,7 +126,7 @@ class Engine:
         by_path: dict[bytes, Node] = {}
         stems = []
         for job, (start, marks) in zip(jobs, beginnings, strict=True):
-            node = by_path.setdefault(start.ids.tobytes(), Node.root(start.depth))
+            node = by_path.setdefault(start.ids.tobytes(), Node.root(start.ids))
             if node not in roots or start.last_row is not None:
                 roots[node] = start
             for depth in (*marks, len(job.stem)):
@@ -124,19 +138,23 @@ class Engine:
             node.keep = True
         leaves = [[(b.grow_from(stem), b.reads) for b in job.branches] for job, stem in zip(jobs, stems, strict=True)]
 
-        run = ForestRun(self.decoder, roots, watch)
+        run = ForestRun(self.decoder, roots, self.features, watch)
         reads = [(node, 1) for node in kept] + [leaf for ends in leaves for leaf in ends]
         run.compute(reads, self.most_rows, self.most_nodes)
         self.tally.add(run.tokens)
 
         outcomes = []
         for job, (start, _), nodes, ends in zip(jobs, beginnings, points, leaves, strict=True):
-            taken = [Snapshot(job.stem[: node.end], run.states[node], run.rows(node, 1), tag) for node in nodes]
+            taken = [
+                Snapshot(job.stem[: node.end], run.states[node], run.rows(node, 1), tag, run.picture_rows(node))
+                for node in nodes
+            ]
             if job.start is None:
                 for snapshot in taken:
                     self.cache.store(snapshot)
-            rows = [run.rows(*end) for end in ends]
-            outcomes.append(Outcome(taken[-1] if taken else start, rows, taken[:-1]))
+            last = taken[-1] if taken else start
+            rows = [run.rows(*end) for end in ends] + ([last.rows_at(job.looks)] if len(job.looks) else [])
+            outcomes.append(Outcome(last, rows, taken[:-1]))
         return outcomes
 
     def _points(self, job: Job, marks: Sequence[int], stem: Node) -> list[Node]:

@@ -8,6 +8,7 @@ from umbel.engine.engine import Engine, Job
 from umbel.engine.snapshot import Snapshot
 from umbel.errors import InputError
 from umbel.tree.ids import checked_ids, join
+from umbel.tree.pictures import as_list
 
 
 class Prefix:
@@ -27,7 +28,7 @@ class Prefix:
 
     @property
     def ids(self) -> list[int]:
-        return list(self._snapshot.ids.tolist())
+        return as_list(self._snapshot.ids)
 
     def extend(self, ids: Sequence[int]) -> Prefix:
         """A longer prefix that shares this one's memory."""

@@ -4,23 +4,28 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from umbel.engine.snapshot import Snapshot
+from umbel.engine.features import FeatureCache, Packer
+from umbel.engine.snapshot import PictureRows, Snapshot
 from umbel.models.decoder import Decoder, States, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
-from umbel.tree.ids import join
-from umbel.tree.plan import cut_into_passes, plan_pass
+from umbel.tree.pictures import cells_in
+from umbel.tree.plan import cut_into_passes
 
 
 class ForestRun:
     """`roots` say where each tree starts. `reads` are pairs of a node and how many rows up to its end are wanted."""
 
-    def __init__(self, decoder: Decoder, roots: Mapping[Node, Snapshot], watch: Watch | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, roots: Mapping[Node, Snapshot], features: FeatureCache, watch: Watch | None = None
+    ) -> None:
+        self._packer = Packer(decoder, features)
         self._watch = watch
         self._decoder = decoder
         self._roots = roots
         self.states: dict[Node, States] = {root: start.states for root, start in roots.items()}
         self._rows = {root: start.last_row for root, start in roots.items() if start.last_row is not None}
+        self._picture_rows = {root: start.picture_rows for root, start in roots.items()}
         self.tokens = 0
 
     def compute(self, reads: Iterable[tuple[Node, int]], most_rows: int, most_nodes: int) -> None:
@@ -48,11 +53,13 @@ class ForestRun:
                 break
         return np.concatenate(runs[::-1])
 
+    def picture_rows(self, end: Node) -> PictureRows:
+        return tuple(run for node in end.lineage() for run in self._picture_rows.get(node, ()))
+
     def _run_pass(self, nodes: list[Node], wanted: Mapping[Node, int]) -> list[Node]:
         decoder, ops = self._decoder, self._decoder.ops
-        plan, origins = plan_pass(nodes)
         with ops.inference():
-            rows = decoder.embed(join(*(node.tokens for node in nodes)))
+            rows, plan, origins = self._packer.pack(nodes)
             incoming = [self.states[origin] for origin in origins]
             rows, states = decoder.run(range(len(decoder.blocks)), rows, plan, incoming, self._watch)
             self.states.update(zip((n for n, keep in zip(nodes, plan.keep, strict=True) if keep), states, strict=True))
@@ -60,5 +67,10 @@ class ForestRun:
                 if node in wanted:
                     stop = start + len(node.tokens)
                     self._rows[node] = ops.to_numpy(ops.take(rows, range(stop - wanted[node], stop)))
+                if plan.seen and decoder.pointable:
+                    self._picture_rows[node] = tuple(
+                        (node.depth + indexes, ops.to_numpy(ops.take(rows, (start + indexes).tolist())))
+                        for _, indexes, _ in cells_in(node.tokens)
+                    )
         self.tokens += sum(plan.lengths)
         return origins

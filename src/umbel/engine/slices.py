@@ -52,6 +52,10 @@ class Reading:
             self.save()
         return gained
 
+    def rows_at(self, depths: Ids) -> list[Floats]:
+        assert self._at
+        return [self._at.rows_at(depths)] if len(depths) else []
+
     def save(self) -> None:
         if self._at and self._at.last_row is not None and not self._parent:
             self._engine.cache.store(self._at)
@@ -80,6 +84,7 @@ class Work:
     def __init__(self, engine: Engine, jobs: Sequence[Job], reading_of: Callable[[Ids], Reading]) -> None:
         self.engine = engine
         self._readings = [reading_of(job.stem) for job in jobs]
+        self._looks = [job.looks for job in jobs]
         self._ends: list[list[Node]] = []
         self._parts: deque[Part] = deque()
         self._rows: dict[Node, Floats] = {}
@@ -113,7 +118,8 @@ class Work:
                 self._parts.popleft()
 
     def rows(self) -> list[list[Floats]]:
-        return [[self._rows[end] for end in ends] for ends in self._ends]
+        jobs = zip(self._ends, self._readings, self._looks, strict=True)
+        return [[self._rows[end] for end in ends] + reading.rows_at(looks) for ends, reading, looks in jobs]
 
     def abandon(self) -> None:
         """Keeps what was read, so that the same jobs can go on from there."""

@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
+
 from umbel.models.decoder import States
 from umbel.ops.interface import Floats, History
 from umbel.tree.ids import NO_IDS, Ids
+
+PictureRows = tuple[tuple[Ids, Floats], ...]  # runs of depths, and their rows after the last block
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,7 @@ class Snapshot:
     states: States
     last_row: Floats | None  # [1, width], after the last block; a cut snapshot has none
     tag: bytes = b""  # names the layers, weights and numeric mode that made it
+    picture_rows: PictureRows = ()  # so that a read-out can point into a cached picture
 
     @property
     def depth(self) -> int:
@@ -28,15 +33,23 @@ class Snapshot:
         if depth == self.depth:
             return self
         states = tuple(cast(History, state).cut(depth) for state in self.states)
-        return Snapshot(self.ids[:depth], states, None, self.tag) if depth else START
+        runs = [(depths, rows, depths.searchsorted(depth)) for depths, rows in self.picture_rows]
+        kept = tuple((depths[:count], rows[:count]) for depths, rows, count in runs if count)
+        return Snapshot(self.ids[:depth], states, None, self.tag, kept) if depth else START
+
+    def rows_at(self, depths: Ids) -> Floats:
+        """Of pictures' tokens."""
+        known = {depth: row for run in self.picture_rows for depth, row in zip(run[0].tolist(), run[1], strict=True)}
+        return np.array([known[depth] for depth in depths.tolist()])
 
     def storage(self) -> dict[int, int]:
         """The size in bytes of each block of memory that it keeps alive, by address."""
         blocks = {address: size for state in self.states for address, size in state.storage()}
-        for array in (self.ids, self.last_row):
+        for array in (self.ids, self.last_row, *(part for run in self.picture_rows for part in run)):
             if array is not None:
-                owner = array if array.base is None else array.base
-                blocks[id(owner)] = owner.nbytes
+                while isinstance(array.base, np.ndarray):
+                    array = array.base
+                blocks[id(array)] = array.nbytes
         return blocks
 
 

@@ -2,10 +2,23 @@
 
 from collections.abc import Callable
 
-from umbel.errors import UnsupportedError
-from umbel.models import gemma3, granite, lfm2, llama, mamba2, mamba3, qwen2, qwen3, qwen3_5, smollm3
+from umbel.models import (
+    gemma3,
+    granite,
+    idefics3,
+    lfm2,
+    llama,
+    mamba2,
+    mamba3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_vl,
+    smollm3,
+)
 from umbel.models.config import Config
 from umbel.models.decoder import Decoder
+from umbel.models.tower import TowerBuilder
 from umbel.models.weights import Weights
 
 Family = Callable[[Config, Weights], Decoder]
@@ -13,6 +26,7 @@ Family = Callable[[Config, Weights], Decoder]
 FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3.build,
     "granitemoehybrid": granite.build,
+    "idefics3": idefics3.build,
     "lfm2": lfm2.build,
     "llama": llama.build,
     "mamba2": mamba2.build,
@@ -24,14 +38,16 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen3_5.build_moe,
     "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3.build_moe,
+    "qwen3_vl": qwen3_vl.build,
     "smollm3": smollm3.build,
+}
+# Each tower, and the prefixes of its tensors.
+TOWERS: dict[str, tuple[TowerBuilder, tuple[str, ...]]] = {
+    "idefics3": (idefics3.build_tower, idefics3.TOWER_PREFIXES),
+    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), (qwen3_vl.build_tower, qwen3_vl.TOWER_PREFIXES)),
 }
 
 
-def family_of(config: Config) -> Family:
+def model_type(config: Config) -> str:
     is_mamba3 = config.get("ssm_cfg", dict, {}).get("layer") == "Mamba3"  # its authors write no model_type
-    name = "mamba3" if is_mamba3 else config.get("model_type", str)
-    if name not in FAMILIES:
-        raise UnsupportedError(f"model_type {name!r} is not supported; Umbel runs {', '.join(FAMILIES)}")
-    config.refuse("quantization_config")
-    return FAMILIES[name]
+    return "mamba3" if is_mamba3 else config.get("model_type", str)

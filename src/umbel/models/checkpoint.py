@@ -59,6 +59,12 @@ class Checkpoint:
     def take_all(self) -> dict[str, Stored]:
         return {name: self.take(name, self.shape(name) or ()) for name in self.unread()}
 
+    def apart(self, prefixes: tuple[str, ...]) -> "Checkpoint":
+        """Moves the tensors under `prefixes` to a checkpoint with a digest of its own."""
+        other = Checkpoint((), self._prefix)
+        other._unread = {name: self._unread.pop(name) for name in self.unread() if name.startswith(prefixes)}
+        return other
+
     def skip(self, name: str) -> None:
         del self._unread[name]
 

@@ -20,6 +20,16 @@ class Config:
     def replace(self, **values: Any) -> Config:
         return Config({**self.values, **values})
 
+    def part(self, key: str) -> Config:
+        return Config(self.get(key, dict, {}))
+
+    def text_part(self) -> Config:
+        """Of a multimodal model; any other config is its own."""
+        if not self.has("text_config"):
+            return self
+        text = self.part("text_config")
+        return text.replace(tie_word_embeddings=self.flag("tie_word_embeddings", text.flag("tie_word_embeddings")))
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from umbel.models.attention import Attention
 from umbel.models.blocks import Block, SandwichBlock
 from umbel.models.config import Config
+from umbel.models.tower import Tower
 from umbel.models.weights import Weights
 from umbel.ops.interface import Rows, RowWise, State
 from umbel.tree.ids import Ids
-from umbel.tree.plan import Plan
+from umbel.tree.plan import Plan, Seen
 
 States = tuple[State, ...]  # of one path, layer by layer
 Watch = Callable[[int, Rows], None]  # sees each layer's number and output
@@ -16,6 +17,9 @@ Watch = Callable[[int, Rows], None]  # sees each layer's number and output
 
 class Decoder:
     view_name = "all layers"
+    has_family = True  # so its blocks are made of ops
+    tower: Tower | None = None
+    pointable = True  # a read-out may want the rows of pictures in a prefix
 
     def __init__(
         self,
@@ -40,9 +44,10 @@ class Decoder:
             self.head = weights.matrix("lm_head", self.vocabulary, self.width)
         weights.skip("*.rotary_emb.inv_freq")
 
-    def embed(self, ids: Ids) -> Rows:
-        rows = self.ops.embed(self.table, ids)
-        return rows if self.embedding_scale == 1 else self.ops.multiply(rows, self.embedding_scale)
+    def embed(self, ids: Ids, seen: Seen | None = None) -> Rows:
+        rows = self.ops.embed(self.table, ids.clip(0) if seen else ids)
+        rows = rows if self.embedding_scale == 1 else self.ops.multiply(rows, self.embedding_scale)
+        return self.ops.put(rows, seen.rows, seen.features[0]) if seen else rows
 
     def run(
         self, layers: range, rows: Rows, plan: Plan, incoming: Sequence[States | None], watch: Watch | None = None
@@ -54,6 +59,10 @@ class Decoder:
             entering = [path[layer] if path else None for path in incoming]
             rows, states = self.ops.step(self.blocks[layer], rows, layout, entering)
             by_layer.append(states)
+            if (seen := plan.seen) and layer + 1 < len(seen.features):
+                rows = self.ops.put(
+                    rows, seen.rows, self.ops.add(self.ops.take(rows, seen.rows), seen.features[layer + 1])
+                )
             if watch:
                 watch(layer, rows)
         return rows, list(zip(*by_layer, strict=True))

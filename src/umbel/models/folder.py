@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from umbel.errors import ModelError
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER_MARKS = ("umbel.json", "adapter_config.json", "head.pt")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -17,6 +19,8 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    *PROCESSOR_FILES,
     INDEX,
     *ADAPTER_MARKS,
 )
@@ -62,6 +66,15 @@ class Folder:
         if not isinstance(values, dict):
             raise ModelError(f"{self.path / name} must hold a JSON object")
         return values
+
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings. Without any, a family uses those of its published models."""
+        if self._remote and not any(map(self.has, PROCESSOR_FILES)):  # a download for text alone lacks them
+            self._revision = self.path.name
+            with suppress(ModelError):
+                self._download()
+        nested, own = map(self.json, PROCESSOR_FILES)
+        return nested["image_processor"] if isinstance(nested.get("image_processor"), dict) else own
 
     @property
     def origin(self) -> tuple[str, str | None]:

@@ -8,7 +8,7 @@ from umbel.models.rope import read_rope
 from umbel.models.weights import Weights
 
 
-def build(config: Config, weights: Weights) -> Decoder:
+def build(config: Config, weights: Weights, body: str = "model") -> Decoder:
     config = config.with_defaults(max_position_embeddings=2048)
     config.refuse("rope_interleaved")
     rope = read_rope(config, head_dim_of(config))
@@ -17,4 +17,4 @@ def build(config: Config, weights: Weights) -> Decoder:
         attention = Attention(config, layer / "self_attn", rope, bias=config.flag("attention_bias"))
         return standard_block(config, layer, attention, gated_mlp(config, layer / "mlp", bias=config.flag("mlp_bias")))
 
-    return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))
+    return Decoder(config, weights, block, RmsNorm(config, weights / body / "norm"), body=body)

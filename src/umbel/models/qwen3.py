@@ -12,9 +12,9 @@ from umbel.models.rope import read_rope
 from umbel.models.weights import Weights
 
 
-def build(config: Config, weights: Weights) -> Decoder:
+def build(config: Config, weights: Weights, body: str = "model") -> Decoder:
     config = config.with_defaults(head_dim=128)
-    return _decoder(config, weights, late_windows(config), lambda _, mlp: gated_mlp(config, mlp))
+    return _decoder(config, weights, late_windows(config), lambda _, mlp: gated_mlp(config, mlp), body)
 
 
 def build_moe(config: Config, weights: Weights) -> Decoder:
@@ -30,7 +30,11 @@ def build_moe(config: Config, weights: Weights) -> Decoder:
 
 
 def _decoder(
-    config: Config, weights: Weights, windows: list[int], feed: Callable[[int, Weights], FeedForward]
+    config: Config,
+    weights: Weights,
+    windows: list[int],
+    feed: Callable[[int, Weights], FeedForward],
+    body: str = "model",
 ) -> Decoder:
     config = config.with_defaults(max_position_embeddings=32768)
     rope, bias = read_rope(config, head_dim_of(config)), config.flag("attention_bias")
@@ -40,4 +44,4 @@ def _decoder(
         attention = Attention(config, own, rope, bias=bias, norms=head_norms(config, own), window=windows[index])
         return standard_block(config, layer, attention, feed(index, layer / "mlp"))
 
-    return Decoder(config, weights, block, RmsNorm(config, weights / "model.norm"))
+    return Decoder(config, weights, block, RmsNorm(config, weights / body / "norm"), body=body)

@@ -67,13 +67,11 @@ class ExpertsAndShared:
 
 
 def build(config: Config, weights: Weights, feed: Callable[[Config, Weights], FeedForward] = gated_mlp) -> Decoder:
-    if config.has("text_config"):
-        text = Config(config.get("text_config", dict))
-        config = text.replace(tie_word_embeddings=config.flag("tie_word_embeddings", text.flag("tie_word_embeddings")))
-    config = config.with_defaults(max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25)
+    config = config.text_part().with_defaults(
+        max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25, mrope_section=[11, 11, 10]
+    )
     body = "model.language_model" if weights.shape("model.language_model.norm.weight") else "model"
-    weights.skip("model.visual.*", "mtp.*")
-    # Text has one position on all three axes, which is plain RoPE.
+    weights.skip("mtp.*")
     rope, bias = read_rope(config, head_dim_of(config), partial=True), config.flag("attention_bias")
     kinds, period = {"linear_attention": False, "full_attention": True}, config.size("full_attention_interval", 4)
     usual = [list(kinds)[(layer + 1) % period == 0] for layer in range(config.size("num_hidden_layers"))]

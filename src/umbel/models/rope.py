@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Context, Decimal
 from functools import lru_cache
 
@@ -94,4 +95,13 @@ def read_rope(config: Config, head_dim: int, partial: bool = False) -> Rope:
     channels, theta = int(head_dim * share), settings.get("rope_theta", float, 10_000.0)
     if channels % 2 or not 0 < channels <= head_dim or not 1 < theta < 1e30 or settings.get("factor", float, 1.0) <= 0:
         raise ModelError(f"config.json: RoPE cannot turn {channels} channels with rope_theta {theta} and its factor")
-    return scaling(settings, _periods(theta, channels))
+    rope, sections = scaling(settings, _periods(theta, channels)), settings.get("mrope_section", list, [0, 0, 0])
+    if len(sections) != 3 or not all(isinstance(section, int) for section in sections):
+        raise ModelError(f"config.json: 'mrope_section' must be three whole numbers, not {sections}")
+    return replace(rope, axes=tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(channels // 2)))
+
+
+def axial_rope(theta: float, head_dim: int) -> Rope:
+    """Half of the pairs follow a patch's row, and half its column."""
+    half = _default(Config({}), _periods(theta, head_dim // 2)).frequencies
+    return Rope(half * 2, axes=(1,) * len(half) + (2,) * len(half))

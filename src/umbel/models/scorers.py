@@ -46,9 +46,7 @@ class Pointer:
 
     def __call__(self, rows: Rows, positions: Ids) -> Rows:
         ops, rows = self.decoder.ops, self.decoder.norm(rows)
-        return _options_by_decision(
-            ops, ops.linear(rows, self.q), ops.linear(rows, self.k), len(positions) - 1, self.scale
-        )
+        return _options_by_decision(ops, ops.linear(rows, self.q), ops.linear(rows, self.k), len(rows) - 1, self.scale)
 
 
 class LastQk:
@@ -65,7 +63,7 @@ class LastQk:
 
     def __call__(self, rows: Rows, positions: Ids) -> Rows:
         ops, columns = self.decoder.ops, []
-        layout = ops.layout(Plan((len(positions),), (-1,), (0,), (False,), positions))
+        layout = ops.layout(Plan((len(rows),), (-1,), (0,), (False,), positions))
 
         def mean(x: Rows, count: int, width: int) -> Rows:
             return ops.multiply(reduce(ops.add, ops.split(x, *[width] * count)), 1 / count)
@@ -81,7 +79,7 @@ class LastQk:
                 q, k = mixer.placed(q, k, layout)
                 q = mean(q, mixer.heads // mixer.kv_heads, dim)
                 scale = (math.sqrt(mixer.heads) if self.form == "qk-concat" else 1) / mixer.kv_heads
-            columns.append(_options_by_decision(ops, q, k, len(positions) - 1, scale / math.sqrt(dim)))
+            columns.append(_options_by_decision(ops, q, k, len(rows) - 1, scale / math.sqrt(dim)))
         return mean(ops.join(*columns), len(columns), 1)
 
 

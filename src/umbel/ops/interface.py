@@ -20,7 +20,7 @@ Layout: TypeAlias = Any  # a plan, prepared once for all layers
 
 Stored: TypeAlias = NDArray[Any]  # a tensor as the checkpoint holds it: fp32, fp16 or bf16
 Floats: TypeAlias = NDArray[np.float32]
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "tanh", "exp", "softplus", "heavy_tail"]
+Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "exp", "softplus", "heavy_tail"]
 RowWise: TypeAlias = Callable[[Rows], Rows]
 
 
@@ -54,6 +54,7 @@ class Rope:
 
     frequencies: tuple[float, ...]
     scale: float = 1.0  # on cos and sin
+    axes: tuple[int, ...] = ()  # whose position each frequency follows, where a plan has three
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,16 @@ class Ops(Protocol):
 
     def take(self, x: Rows, rows: Sequence[int]) -> Rows: ...
 
+    def put(self, x: Rows, rows: Sequence[int], new: Rows) -> Rows:
+        """A copy of `x` with those rows replaced."""
+
+    def regroup(self, x: Rows, width: int) -> Rows:
+        """Consecutive rows side by side, up to `width`."""
+
     def embed(self, table: Matrix, ids: Ids) -> Rows: ...
 
-    def linear(self, x: Rows, weight: Matrix, onto: Rows | None = None) -> Rows:
-        """onto + x·weight"""
+    def linear(self, x: Rows, weight: Matrix, onto: Rows | None = None, activation: Activation = "none") -> Rows:
+        """onto + activation(x·weight)"""
 
     def gated_linear(self, x: Rows, gate: Matrix, up: Matrix, activation: Activation) -> Rows:
         """activation(x·gate) ⊙ (x·up)"""
@@ -150,6 +157,8 @@ class Ops(Protocol):
         A short weight repeats.
         """
 
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, epsilon: float) -> Rows: ...
+
     def l2_norm(self, x: Rows, group: int, epsilon: float, length: float) -> Rows:
         """length · x / √(Σx² + epsilon), over each `group` channels."""
 
@@ -161,6 +170,9 @@ class Ops(Protocol):
         self, q: Rows, k: Rows, v: Rows, layout: Layout, incoming: Incoming, head_dim: int, scale: float, window: int
     ) -> Mixed:
         """Each row attends to its own path: all of it, or the last `window` tokens if that is not 0."""
+
+    def mutual_attention(self, q: Rows, k: Rows, v: Rows, head_dim: int, scale: float) -> Rows:
+        """Each row attends to all of them, as the patches of one picture do."""
 
     def convolve(self, x: Rows, taps: Taps, activation: Activation, layout: Layout, incoming: Incoming) -> Mixed:
         """Causal and depthwise, with zeros before the start of a path."""

@@ -78,11 +78,26 @@ class NativeOps:
     def take(self, x: Floats, rows: Sequence[int]) -> Floats:
         return x.take(rows, axis=0)
 
+    def put(self, x: Floats, rows: Sequence[int], new: Floats) -> Floats:
+        x = x.copy()
+        x[list(rows)] = new
+        return x
+
+    def regroup(self, x: Floats, width: int) -> Floats:
+        return x.reshape(-1, width)
+
     def embed(self, table: _native.Matrix, ids: Ids) -> Floats:
         return self._cpu.embed(table, ids)
 
-    def linear(self, x: Floats, weight: _native.Matrix, onto: Floats | None = None) -> Floats:
-        return self._cpu.linear(x, weight, None, ACTIVATIONS["none"], onto, self._bf16)
+    def linear(
+        self, x: Floats, weight: _native.Matrix, onto: Floats | None = None, activation: Activation = "none"
+    ) -> Floats:
+        return self._cpu.linear(x, weight, None, ACTIVATIONS[activation], onto, self._bf16)
+
+    def add_product(self, total: Floats, a: Floats, b: Floats) -> Floats:
+        """total += a·b, in place and in fp32, for matrices that are used once. No part of `Ops`."""
+        self._cpu.add_product(total, a, np.ascontiguousarray(b))
+        return total
 
     def gated_linear(self, x: Floats, gate: _native.Matrix, up: _native.Matrix, activation: Activation) -> Floats:
         return self._cpu.linear(x, gate, up, ACTIVATIONS[activation], None, self._bf16)
@@ -126,6 +141,9 @@ class NativeOps:
     ) -> Floats:
         return self._cpu.rms_norm(x, weight, group or len(weight), epsilon, offset)
 
+    def layer_norm(self, x: Floats, weight: Floats, bias: Floats, epsilon: float) -> Floats:
+        return self._cpu.layer_norm(x, weight, bias, epsilon)
+
     def l2_norm(self, x: Floats, group: int, epsilon: float, length: float) -> Floats:
         return self._cpu.rms_norm(x, np.zeros(group, np.float32), group, epsilon / group, length / math.sqrt(group))
 
@@ -136,7 +154,11 @@ class NativeOps:
         angles = layout.angles.get(rope)
         if angles is None:
             frequencies = np.array(rope.frequencies, np.float32)
-            angles = layout.angles[rope] = self._cpu.rope_angles(layout.positions, frequencies, rope.scale)
+            by_axis = [
+                self._cpu.rope_angles(np.ascontiguousarray(axis), frequencies, rope.scale)
+                for axis in np.atleast_2d(layout.positions)
+            ]
+            angles = layout.angles[rope] = np.choose(rope.axes * 2, by_axis) if len(by_axis) > 1 else by_axis[0]
         return self._cpu.rope(x, angles, head_dim)
 
     def attention(
@@ -151,6 +173,9 @@ class NativeOps:
         window: int,
     ) -> Mixed:
         return self._cpu.attention(layout.nodes, incoming, q, k, v, head_dim, scale, window)
+
+    def mutual_attention(self, q: Floats, k: Floats, v: Floats, head_dim: int, scale: float) -> Floats:
+        return self._cpu.mutual_attention(q, k, v, head_dim, scale)
 
     def convolve(
         self,

@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from starlette.requests import Request
 
 from umbel.decisions.wire import parse_json
 from umbel.errors import InputError
+from umbel.server.multipart import read_parts
 from umbel.server.replies import invalid, overloaded, refusal, too_large
 from umbel.server.settings import Limits
 
@@ -38,8 +39,6 @@ class Uploads:
 
     async def read(self, request: Request) -> bytes:
         most, seconds, body = self._limits.max_body_bytes, self._limits.upload_seconds, bytearray()
-        if request.headers.get("content-type", "").lower().startswith("multipart/"):
-            raise refusal(400, "api_usage_error", "a multipart body carries 'assets', but images are not supported")
         if (promised := int(request.headers.get("content-length", 0))) > most:
             raise too_large(f"a body of {promised:,} bytes", most, "--max-body-bytes")
         try:
@@ -59,12 +58,19 @@ class Uploads:
             self._room += len(body)
 
 
-def parse_body(body: bytes, encoding: str, limits: Limits) -> Any:
-    body = _decompressed(body, encoding.strip().lower(), limits.max_decompressed_bytes)
+def parse_body(body: bytes, headers: Mapping[str, str], limits: Limits) -> tuple[Any, dict[str, bytes]]:
+    """Also returns the other parts of a multipart body."""
+    body = _decompressed(body, headers.get("content-encoding", "").strip().lower(), limits.max_decompressed_bytes)
+    parts = {}
+    if (kind := headers.get("content-type", "")).lower().startswith("multipart/"):
+        parts = read_parts(body, kind, limits.max_images + 1)
+        if (request := parts.pop("request", None)) is None:
+            raise refusal(400, "api_usage_error", "a multipart body needs its JSON in a part named 'request'")
+        body = request
     try:
         text = body.decode("utf-8-sig")
         _check_structure(body, limits)
-        return parse_json(text, "the body")
+        return parse_json(text, "the body"), parts
     except UnicodeDecodeError as error:
         raise invalid(f"the body is not UTF-8 at byte {error.start}", kind="json_invalid") from None
     except InputError as error:

@@ -92,12 +92,13 @@ def _trial(model: Model, most: int) -> tuple[float, int]:
 
 
 def serve(
-    load: Callable[[], tuple[Model, dict[str, Model]]], host: str, port: int, limits: Limits, access: Access
+    load: Callable[[], tuple[Model, dict[str, Model]]], host: str, port: int, flags: dict[str, int], access: Access
 ) -> None:
     """Returns after SIGTERM or SIGINT, once all accepted requests are answered."""
     with _bind(host, port) as listener:  # before the model, so that a busy port is reported at once
         address, port = listener.getsockname()[:2]
         model, named = load()
+        limits = Limits.given(flags, any(each._engine.decoder.tower for each in (model, *named.values())))
         most = min(limits.max_tokens, model.context_length)
         tokens_per_second, reach = _trial(model, most)
         service = Service(model, named, limits, tokens_per_second)

@@ -1,7 +1,7 @@
 """The API's routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -19,7 +19,7 @@ from umbel.version import RELEASE_DATE, VERSION
 STATE_HEADER, REUSED_HEADER = "x-umbel-state-tokens", "x-umbel-reused-tokens"
 CLIENT_LEFT = 499  # for the log; nobody is there to read it
 REFUSED = {
-    400: "Too many tokens (`max_tokens_exceeded`), images, or damaged compression",
+    400: "Too many tokens (`max_tokens_exceeded`), an image or a box that cannot be used, or damaged compression",
     401: "The API key is missing or wrong",
     403: "A foreign Host or Origin",
     408: "The body came too slowly",
@@ -49,17 +49,18 @@ def add_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     model, uploads = service.model, Uploads(service.limits)
 
     def post(path: str, summary: str, shape: Any, answer: Callable[[Any], Awaitable[Result]], response: Any) -> None:
-        def parse(body: bytes, encoding: str) -> Any:
-            return shapes.validated(shape, parse_body(body, encoding, service.limits))
+        def parse(body: bytes, headers: Mapping[str, str]) -> Any:
+            value, parts = parse_body(body, headers, service.limits)
+            return shapes.validated(shape, value, lambda request: service.with_images(request, parts))
 
-        async def parse_and_answer(body: bytes, encoding: str) -> Result:
-            return await answer(await service.off_loop(parse, body, encoding))
+        async def parse_and_answer(body: bytes, headers: Mapping[str, str]) -> Result:
+            return await answer(await service.off_loop(parse, body, headers))
 
         async def endpoint(request: Request) -> Response:
             try:
-                body, encoding = await uploads.read(request), request.headers.get("content-encoding", "")
+                body = await uploads.read(request)
                 with service.place_in_queue():
-                    result = await _until_client_leaves(request, parse_and_answer(body, encoding))
+                    result = await _until_client_leaves(request, parse_and_answer(body, request.headers))
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)
             return Reply(

@@ -1,8 +1,10 @@
 """Answers requests: checks their limits, and hands their work to the scheduler."""
 
 import asyncio
+import itertools
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from umbel.decisions.answers import Answers
+from umbel.decisions.assets import with_images
+from umbel.decisions.content import images_in
 from umbel.decisions.decider import Inquiry
 from umbel.decisions.questions import Choice, Question, read_question
 from umbel.decisions.wire import response_body
 from umbel.engine.slices import Work
-from umbel.errors import ContextError, InputError
+from umbel.errors import BlindError, ContextError, InputError
 from umbel.model import Model
 from umbel.server.replies import Refusal, invalid, overloaded, refusal
 from umbel.server.scheduler import Scheduler
@@ -111,8 +115,20 @@ class Service:
                 raise invalid(str(error), [*where, name]) from None
         return questions
 
-    def _model_for(self, request: Request) -> Model:
-        name = request.model
+    def with_images(self, request: dict[str, Any], parts: dict[str, bytes]) -> dict[str, Any]:
+        counts, most, name = itertools.count(1), self.limits.max_images, request.get("model")
+
+        def admit(field: str) -> None:
+            self._model_named(name if isinstance(name, str) else None)._require_sight(f"an image in {field!r}")
+            if next(counts) > most:
+                raise InputError(f"there are more than {most} images (--max-images)")
+
+        try:
+            return with_images(request, parts, admit=admit)
+        except InputError as error:
+            raise refusal(400, "api_usage_error", str(error)) from None
+
+    def _model_named(self, name: str | None) -> Model:
         if name in self.named:
             return self.named[name]
         # Among several, a mistyped name must not get another model's answer.
@@ -125,14 +141,14 @@ class Service:
         for work in works:
             await asyncio.wrap_future(self.scheduler.submit(work))
         answers = await self.off_loop(
-            self._model_for(request)._decider.finish, inquiry, [work.rows() for work in works]
+            self._model_named(request.model)._decider.finish, inquiry, [work.rows() for work in works]
         )
         reused = len(inquiry.stem) - max(work.stem_tokens for work in works)
         self.reused_tokens += reused
         return answers, Result({}, len(inquiry.stem), reused)
 
     def _prepare(self, request: Request, questions: dict[str, Question]) -> tuple[Inquiry, list[Work]]:
-        model, limits, where = self._model_for(request), self.limits, "state"
+        model, limits, where = self._model_named(request.model), self.limits, "state"
         most = min(limits.max_tokens, model.context_length)
         try:
             stem = model._decider.prompts.stem(request.state)
@@ -142,6 +158,8 @@ class Service:
                 raise ContextError(inquiry.longest_path, most)
         except ContextError as error:
             raise _over_budget("the state and its longest question", error.tokens, most, error.estimated) from None
+        except BlindError as error:
+            raise refusal(400, "api_usage_error", str(error)) from None
         except InputError as error:
             raise invalid(str(error), [where]) from None
         if inquiry.input_tokens > limits.max_request_tokens:
@@ -149,7 +167,7 @@ class Service:
         return inquiry, [self.scheduler.plan(share.engine, share.jobs) for share in inquiry.shares]
 
     async def _respond(self, request: Request, answers: Answers, result: Result) -> Result:
-        model = self._model_for(request)
+        model = self._model_named(request.model)
         result.body = response_body(
             model.name if model is self.model else str(request.model), model.fingerprint, answers
         )
@@ -159,10 +177,15 @@ class Service:
 
 
 def _reuse(model: Model, state: Any, result: Result) -> dict[str, str]:
-    text = model._decider.prompts.render(state)
-    ids = model._decider.prompts.text(text)
-    reused = ids[: max(0, len(ids) - (result.state_tokens - result.reused_tokens))]
-    cut = len(text) if reused == ids else len(model._tokenizer.decode(reused).rstrip("\ufffd"))
+    prompts, images = model._decider.prompts, {repr(image): image for image in images_in(state)}
+    text, cut = prompts.render(state), 0
+    left = result.reused_tokens - len(prompts.opening)
+    for part in re.split(f"({'|'.join(images)})", text) if images else [text]:
+        ids = prompts.text(part, list(images.values()))
+        if left < len(ids):
+            cut += 0 if part in images else len(model._tokenizer.decode(ids[: max(0, left)]).rstrip("\ufffd"))
+            break
+        cut, left = cut + len(part), left - len(ids)
     return {"reused_text": text[:cut], "computed_text": text[cut:]}
 
 

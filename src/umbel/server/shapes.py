@@ -1,14 +1,13 @@
 """The wire format's shapes. They check requests, and describe the API."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, WithJsonSchema
 from pydantic.json_schema import models_json_schema
 
 from umbel.decisions.questions import MOST_OPTIONS
-from umbel.decisions.wire import check_request
-from umbel.errors import InputError
-from umbel.server.replies import Refusal, invalid, problem, refusal
+from umbel.server.replies import Refusal, invalid, problem
 
 Content = Annotated[Any, Field(description="Text, or any JSON value.")]
 Level = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array", "number", "boolean"]})]
@@ -48,17 +47,32 @@ class ScoreQuestion(Shape):
     criteria: list[Level] = Field(min_length=1, max_length=MOST_OPTIONS, description="Lowest level first.")
 
 
-Question = Annotated[NoulQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
+class BoxQuestion(Shape):
+    """Needs one image in the state, and an adapter that was trained to point."""
+
+    type: Literal["box"]
+    instructions: Content = None
+
+
+class Asset(Shape):
+    type: Literal["image"] = "image"
+    data_base64: str | None = None
+    part: str | None = Field(None, description="In a multipart body, whose first part is `request`.")
+
+
+Question = Annotated[NoulQuestion | ChoiceQuestion | ScoreQuestion | BoxQuestion, Field(discriminator="type")]
 
 
 class Request(Shape):
-    """Other keys are ignored, except `assets` and `images`: images are refused."""
+    """Other keys are ignored."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE]})
 
     state: Content
     questions: dict[Id, Question] = Field(min_length=1)
     model: str | None = Field(None, description="A named adapter. Without any, every name will do.")
+    assets: dict[str, Asset] | None = Field(None, description="Each image takes the place of its key in any text.")
+    images: list[str] | None = Field(None, description="Data URLs or base64. They go before the state.")
     x_show_reuse: bool = Field(False, description="Adds `x_reuse` to the response.")
 
 
@@ -95,6 +109,13 @@ class ScoreAnswer(Answer):
     legend: dict[str, Content]
 
 
+class BoxAnswer(Answer):
+    type: Literal["box"]
+    box: dict[Literal["left", "top", "right", "bottom"], float] = Field(description="As fractions of the image.")
+    confidence: float = Field(ge=0, le=1)
+    x_heat: dict[str, list[list[float]]] = Field(description="Each cell's probability of holding each corner.")
+
+
 class Usage(Shape):
     input_tokens: int
     output_tokens: int
@@ -109,7 +130,7 @@ class Reuse(Shape):
 
 class Response(Shape):
     model: str
-    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
+    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer | BoxAnswer, Field(discriminator="type")]]
     usage: Usage
     x_fingerprint: str = Field(description="Servers with one fingerprint give the same bits.")
     x_reuse: Reuse | None = None
@@ -161,27 +182,18 @@ class Error(Shape):
 Parsed = TypeVar("Parsed", Request, PermuteRequest)
 
 
-def validated(shape: type[Parsed], value: Any) -> Parsed:
+def validated(shape: type[Parsed], value: Any, with_images: Callable[[dict[str, Any]], dict[str, Any]]) -> Parsed:
     if not isinstance(value, dict):
         raise invalid("the body must be a JSON object", kind="dict_type")
-    inner = value.get("request") if shape is PermuteRequest else value
-    if isinstance(inner, dict):
-        _refuse_images(inner)
+    if shape is not PermuteRequest:
+        value = with_images(value)
+    elif isinstance(value.get("request"), dict):
+        value = value | {"request": with_images(value["request"])}
     try:
         return shape.model_validate(value)
     except ValidationError as error:
         found = error.errors(include_url=False, include_input=False)[:MOST_PROBLEMS]
         raise Refusal(422, [problem(each["msg"], each["loc"], each["type"]) for each in found]) from None
-
-
-def _refuse_images(request: dict[str, Any]) -> None:
-    try:
-        check_request(request)
-    except InputError as error:
-        raise refusal(400, "api_usage_error", str(error)) from None
-    questions = request.get("questions")
-    if isinstance(questions, dict) and any(isinstance(q, dict) and q.get("type") == "box" for q in questions.values()):
-        raise refusal(400, "api_usage_error", "a 'box' question needs an image, and images are not supported")
 
 
 def request_schemas() -> dict[str, Any]:

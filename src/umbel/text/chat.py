@@ -35,7 +35,11 @@ class GenerationTag(Extension):
 
 def read_frame(folder: Folder) -> Frame:
     """The user's text never passes through the template. Without a template the frame is plain text."""
-    settings = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
+    settings = (
+        folder.json("chat_template.json")
+        | folder.json("special_tokens_map.json")
+        | folder.json("tokenizer_config.json")
+    )
     tokens = {
         key: value.get("content", "") if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -46,7 +50,9 @@ def read_frame(folder: Folder) -> Frame:
         template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
     if not template:
         return Frame(tokens.get("bos_token", ""), "\n", "\n")
-    parts = _render(template, tokens).split(PLACEHOLDER)
+    parts = _render(template, tokens, PLACEHOLDER).split(PLACEHOLDER)
+    if len(parts) == 1:  # a vision model's template may take nothing but lists of parts
+        parts = _render(template, tokens, [{"type": "text", "text": PLACEHOLDER}]).split(PLACEHOLDER)
     if len(parts) != 2:
         raise ModelError(f"the chat template of {folder.name} does not show a user's message exactly once")
     return Frame(parts[0], parts[1], tokens.get("eos_token", "\n"))
@@ -59,7 +65,7 @@ def read_end_tokens(folder: Folder) -> set[int]:
     return {token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int)}
 
 
-def _render(template: str, tokens: dict[str, str]) -> str:
+def _render(template: str, tokens: dict[str, str], content: object) -> str:
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)
 
@@ -72,7 +78,7 @@ def _render(template: str, tokens: dict[str, str]) -> str:
     environment.filters["tojson"] = tojson
     try:
         return environment.from_string(template).render(
-            messages=[{"role": "user", "content": PLACEHOLDER}],
+            messages=[{"role": "user", "content": content}],
             add_generation_prompt=True,
             enable_thinking=False,
             tools=None,

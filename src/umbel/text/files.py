@@ -46,6 +46,8 @@ def decode(data: bytes, source: str, growing: bool = False) -> str:
     """
     if data.startswith((b"%PDF-", b"PK\x03\x04")):
         raise InputError(f"{source} is a PDF, Office or zip file; save it as plain text first")
+    if data.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        raise InputError(f"{source} is a picture, not text; `umbel ask` takes one with --image")
     encoding = next((name for mark, name in MARKS if data.startswith(mark)), None) or _unmarked_encoding(data, growing)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=not growing)

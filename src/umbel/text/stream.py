@@ -14,7 +14,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stops: Sequence[str]) -> None:
         self._decode, self._stops = tokenizer.decode, stops
-        self._context: list[int] = prompt[-CONTEXT_TOKENS:].tolist()
+        self._context: list[int] = [token for token in prompt[-CONTEXT_TOKENS:].tolist() if token >= 0]
         if self._decode(self._context).endswith(BROKEN):
             self._context = []
         self._pending: list[int] = []

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from umbel.decisions.answers import probabilities_of
 from umbel.decisions.decider import Inquiry
 from umbel.model import Model
 from umbel.training.data import Dataset, Example, Say, at_line
-from umbel.training.metrics import Prediction
+from umbel.training.prediction import Prediction
 from umbel.training.progress import Progress
 
 T = TypeVar("T")
@@ -43,7 +42,7 @@ def predict(model: Model, data: Dataset, say: Say) -> tuple[list[Prediction], di
     for batch in batches(data.examples, sizes, FOREST_ROWS, FOREST_TOKENS):
         for example, answers in zip(batch, decider.answer_all([*map(inquiry, batch)]), strict=True):
             for name, answer in answers.items():
-                predictions.append(Prediction(example, name, probabilities_of(answer)))
+                predictions.append(Prediction.of(example, name, answer))
                 readouts.setdefault(name, {})[answer.readout] = None
             progress.advance(size_of[example])
     return predictions, {name: "/".join(own) for name, own in readouts.items()}

@@ -20,7 +20,7 @@ from umbel.training.data import Dataset, Example, Say, at_line
 from umbel.training.evaluation import batches
 from umbel.training.labels import option_names
 from umbel.training.linear import Fit, Ridge
-from umbel.training.metrics import Prediction
+from umbel.training.prediction import Prediction
 from umbel.training.progress import Progress
 from umbel.training.recipe import by_state
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from umbel.decisions.content import as_text
-from umbel.decisions.questions import Choice, Noul, Question, option_keys
+from umbel.decisions.questions import Box, Choice, Noul, Question, option_keys
 from umbel.errors import InputError
+from umbel.images.image import Edges, read_edges
 from umbel.tables.delimited import loosely
 
 SIDES = (("false", "no", "n", "f"), ("true", "yes", "y", "t"))
@@ -25,13 +26,15 @@ NO_LABEL = (
 @dataclass(frozen=True, eq=False)
 class Label:
     question: Question
-    target: tuple[float, ...]  # in the order of `option_keys`
+    target: tuple[float, ...]  # in the order of `option_keys`; a box's edges
     best: int
 
 
 def option_names(question: Question) -> list[str]:
     if isinstance(question, Noul):
         return ["no", "yes"]
+    if isinstance(question, Box):
+        return ["missed", "found"]
     return option_keys(question) if isinstance(question, Choice) else [as_text(level) for level in question.criteria]
 
 
@@ -81,8 +84,23 @@ def _shares(question: Question, target: object) -> tuple[float, ...]:
     return tuple(share / total for share in shares)
 
 
+def _edges(label: object) -> Edges:
+    """A point is a box of no size."""
+    if isinstance(label, str):
+        named = dict(re.findall(r"([a-z]+)\W+?([-\d.]+)", label.lower()))
+        numbers = re.findall(r"[^\s,;()\[\]]+", label)
+        label = {side: _number(value) for side, value in named.items()} if named else [*map(_number, numbers)]
+    if isinstance(label, Mapping) and label.keys() == {"x", "y"}:
+        label = [label["x"], label["y"]]
+    return read_edges(
+        "a box's label, unless it is x and y,", label * 2 if isinstance(label, list) and len(label) == 2 else label
+    )
+
+
 def read_label(question: Question, label: object, target: object = None) -> Label | None:
     """None if the row has no label for this question. A noul's label may also be the probability of yes."""
+    if isinstance(question, Box):
+        return None if label is None or loosely(str(label)) in NO_LABEL else Label(question, _edges(label), 1)
     best = None if label is None or label == "" else _option(question, label)
     if best is None and label is not None and loosely(str(label)) not in NO_LABEL:
         if not isinstance(question, Noul) or not 0 < (share := _number(label) or 0) < 1:

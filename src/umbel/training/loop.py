@@ -75,7 +75,7 @@ class Loop:
         """Of the batch's mean loss over its labels, which it returns."""
         self._module.train()
         self._optimiser.zero_grad()
-        count, total = sum(len(item.asked) for item in batch), torch.zeros(1, device=self._team.device)
+        count, total = sum(len(item.example.labels) for item in batch), torch.zeros(1, device=self._team.device)
         for items in passes(self._team.share(batch)):
             labels = [label for item in items for label in item.example.labels.values()]
             with self._numeric_mode():

@@ -11,20 +11,15 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from umbel.decisions.questions import kind_of
-from umbel.training.data import Example
+from umbel.images.image import Edges
+from umbel.training import boxes
 from umbel.training.labels import option_names
+from umbel.training.prediction import Prediction
 
 Array = NDArray[Any]
 
 BINS = 10
 RESAMPLES = 400
-
-
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    example: Example
-    name: str  # of the question
-    probabilities: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,10 @@ def outcomes_of(predictions: Sequence[Prediction]) -> tuple[Outcomes, list[str]]
     for each in predictions:
         label, p = each.example.labels[each.name], np.array(each.probabilities)
         numbers = [classes.setdefault(name, len(classes)) for name in option_names(label.question)]
+        if each.box:
+            found = boxes.is_found(each.box, Edges(*label.target))
+            rows.append((numbers[1], numbers[found], p[1], (p[1] - found) ** 2, 1, p[1]))
+            continue
         error = np.square(p - (np.arange(len(p)) == label.best)).sum() / (2 if kind_of(label.question) == "noul" else 1)
         rows.append((numbers[label.best], numbers[p.argmax()], p.max(), error, label.best, p @ np.arange(len(p))))
     return Outcomes(*map(np.array, zip(*rows, strict=True))), list(classes)
@@ -112,12 +111,17 @@ def _automation(found: Outcomes, precision: float) -> dict[str, Any]:
     }
 
 
+def _box_figures(answers: Sequence[Edges], labels: Sequence[Edges]) -> dict[str, float]:
+    measures = {"accuracy": boxes.is_found, "iou": boxes.overlap, "distance": boxes.distance}
+    return {name: float(np.mean([*map(measure, answers, labels)])) for name, measure in measures.items()}
+
+
 def figures(predictions: Sequence[Prediction], precision: float) -> dict[str, Any]:
     """Of one question id. A figure that does not fit its kind, or its labels, is None. Intervals are 95%."""
     (found, classes), count = outcomes_of(predictions), len(predictions)
     kinds = {kind_of(each.example.labels[each.name].question) for each in predictions}
     measures: dict[str, Callable[[Outcomes], float] | None] = {
-        "macro_f1": _macro_f1,
+        "macro_f1": None if kinds == {"box"} else _macro_f1,
         "auroc": _auroc if len(classes) == 2 else None,
         "brier": lambda outcomes: float(outcomes.squared_error.mean()),
         "ece": _ece,
@@ -133,6 +137,10 @@ def figures(predictions: Sequence[Prediction], precision: float) -> dict[str, An
             report[name], intervals[name] = value, np.nanquantile(values, [0.025, 0.975]).tolist()
     uses = np.bincount(found.actual)
     majority = {"label": classes[uses.argmax()], "accuracy": float(uses.max() / count)}
+    if kinds == {"box"}:
+        labels = [Edges(*each.example.labels[each.name].target) for each in predictions]
+        report |= _box_figures([each.box for each in predictions if each.box], labels)
+        majority = {"label": "a box in the centre"} | _box_figures([boxes.centred(labels)] * count, labels)
     return report | {"intervals": intervals, "majority": majority, "automation": _automation(found, precision)}
 
 

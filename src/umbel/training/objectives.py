@@ -9,9 +9,10 @@ from torch import Tensor
 
 from umbel.adapters.adapter import Adapter
 from umbel.adapters.readers import head_tensors
+from umbel.decisions.boxes import candidates
 from umbel.decisions.prompts import Pointed, Prompts
-from umbel.decisions.questions import Question, Score, option_keys, wording
-from umbel.decisions.readers import Head
+from umbel.decisions.questions import Box, Question, Score, option_keys, wording
+from umbel.decisions.readers import Head, corner_places
 from umbel.decisions.readout import Readout
 from umbel.engine.engine import Branch, Job
 from umbel.models.decoder import Decoder
@@ -26,10 +27,14 @@ ORDINAL_WEIGHT = 1.0
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    example: Example
+    example: Example  # with each box as two corners
     stem: Ids
+    questions: list[Question]
     asked: list[Any]  # the objective's own form of each labelled question
     tokens: int
+
+    def has_boxes(self) -> bool:
+        return any(isinstance(question, Box) for question in self.questions)
 
 
 class Objective(Protocol):
@@ -101,9 +106,18 @@ class PointingObjective(Objective):
         return asked.branches()
 
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
-        rows = self._module._rows(self.decoder, [job_of(self, item.stem, item.asked) for item in items])
-        positions = [pointed.positions(item.stem) for item in items for pointed in item.asked]
-        return [self._scorer(*each)[:, 0] for each in zip(rows.split([*map(len, positions)]), positions, strict=True)]
+        looks = [candidates(item.stem).ravel() if item.has_boxes() else NO_IDS for item in items]
+        jobs = [replace(job_of(self, item.stem, item.asked), looks=own) for item, own in zip(items, looks, strict=True)]
+        rows, found = self._module._rows(self.decoder, jobs), []
+        for item, job, own in zip(items, jobs, rows.split([len(j.branches) + len(j.looks) for j in jobs]), strict=True):
+            *by_question, cells = own.split([*(len(pointed.reads) for pointed in item.asked), len(job.looks)])
+            for question, pointed, read in zip(item.questions, item.asked, by_question, strict=True):
+                if isinstance(question, Box):
+                    both, positions = torch.cat([cells, read]), pointed.positions(item.stem, job.looks)
+                    found += [self._scorer(both[at], positions[..., at]) for at in corner_places(len(cells))]
+                else:
+                    found.append(self._scorer(read, pointed.positions(item.stem)))
+        return [column[:, 0] for column in found]
 
 
 class HeadObjective(Objective):

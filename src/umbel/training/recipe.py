@@ -38,6 +38,10 @@ def by_state(examples: list[Example]) -> list[list[Example]]:
 
 
 def check_learnable(data: Dataset, expected: list[str], heads: bool) -> None:
+    if data.has_boxes() and heads:
+        raise InputError(
+            f"{data.source} has boxes, which a head cannot learn; use --method lora with a pointing read-out"
+        )
     if (count := len(by_state(data.examples))) < LEAST_STATES:
         raise InputError(
             f"{data.source}: too few rows: there are {count} different text(s), and training needs {LEAST_STATES}"

@@ -11,7 +11,8 @@ from jinja2 import Environment, StrictUndefined
 
 from umbel.decisions.content import as_text
 from umbel.training.labels import option_names
-from umbel.training.metrics import Prediction, by_question, coverage, outcomes_of, reliability
+from umbel.training.metrics import by_question, coverage, outcomes_of, reliability
+from umbel.training.prediction import Prediction
 
 MEASURES = {
     "accuracy": "accuracy",
@@ -29,7 +30,14 @@ def described(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for key, title in MEASURES.items():
         if figures[key] is not None:
             yield title, "{:.3f}  ({:.3f} to {:.3f})".format(figures[key], *figures["intervals"][key])
-    yield "majority label", "{accuracy:.3f}  ({label})".format(**figures["majority"])
+    if "iou" in figures:
+        yield "boxes", "mean IoU {iou:.3f}, centres {distance:.3f} apart".format(**figures)
+        yield (
+            "centre control",
+            "accuracy {accuracy:.3f}, mean IoU {iou:.3f}, centres {distance:.3f} apart".format(**figures["majority"]),
+        )
+    else:
+        yield "majority label", "{accuracy:.3f}  ({label})".format(**figures["majority"])
     found = figures["automation"]
     threshold = math.floor((found["threshold"] or 0) * 1e4) / 1e4  # rounding up would lose a row
     reach = f"{found['share']:.0%} of rows, where the top probability is at least {threshold}"

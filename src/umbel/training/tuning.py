@@ -18,13 +18,14 @@ from umbel.errors import ModelError
 from umbel.model import Model
 from umbel.models.views import Pooled
 from umbel.nn import TreeModule
+from umbel.training.boxes import as_corners, from_corners
 from umbel.training.calibration import calibrate, calibrated
 from umbel.training.data import Dataset, Say, at_line
 from umbel.training.evaluation import batches
 from umbel.training.heads import taps_up_to, usual_depth
 from umbel.training.loop import Loop, keep_freed_memory, passes
-from umbel.training.metrics import Prediction
 from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective, job_of
+from umbel.training.prediction import Prediction
 from umbel.training.recipe import LEAST_STATES, Recipe, by_state
 from umbel.training.resuming import Savepoint
 from umbel.training.team import Team, joined
@@ -42,6 +43,8 @@ ACTIVATION_BYTES, ROWS_PER_LAYER = 4 << 30, 24  # checkpointing starts above thi
 
 def choose_readout(model: Model, data: Dataset) -> str:
     """Heads if every question is fixed, and reading the questions would be most of the work; else label logits."""
+    if data.has_boxes():
+        return "pointer"
     prompts, fixed = model._decider.prompts, data.fixed_questions()
     counts = [len(by_state([example for example in data.examples if name in example.labels])) for name in fixed]
     if len({*map(wording, fixed.values())}) < len(data.ids()) or min(counts) < LEAST_STATES:
@@ -94,8 +97,9 @@ def build_items(model: Model, objective: Objective, data: Dataset) -> list[Item]
                     known[key] = objective.ask(label.question)
                 asked.append(known[key])
             model._engine.check(job_of(objective, stem, asked))
+            corners = as_corners(example, stem)
         tokens = len(stem) - len(prompts.opening) + sum(len(getattr(each, "prompt", ())) for each in asked)
-        items.append(Item(example, stem, asked, max(1, tokens)))
+        items.append(Item(corners, stem, [label.question for label in example.labels.values()], asked, max(1, tokens)))
     return items
 
 
@@ -163,7 +167,8 @@ def tune(
     if team.rank == 0:
         temperatures = calibrate(scored)[0]
         adapter = objective.completed(module._as_adapter(str(recipe.readout)))
-        finish(replace(adapter, temperatures=temperatures), calibrated(scored, temperatures))
+        origins = {item.example: (example, item.stem) for item, example in zip(items, data.examples, strict=True)}
+        finish(replace(adapter, temperatures=temperatures), from_corners(calibrated(scored, temperatures), origins))
         savepoint.path.unlink(missing_ok=True)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.errors import InputError
+from umbel.tree.pictures import PictureToken, pictures_of, with_pictures
 
 Ids = NDArray[np.int64]
 
@@ -19,7 +20,10 @@ NO_IDS = frozen(np.empty(0, np.int64))
 
 
 def join(*runs: Iterable[int]) -> Ids:
-    return frozen(np.concatenate([np.asarray(run, np.int64) for run in runs]))
+    ids = frozen(np.concatenate([np.asarray(run, np.int64) for run in runs]))
+    if not len(ids) or ids.min() >= 0:
+        return ids
+    return with_pictures(ids, (picture for run in runs for picture in pictures_of(run)))
 
 
 def checked_ids(ids: object, vocabulary: int) -> Ids:
@@ -35,10 +39,11 @@ def checked_ids(ids: object, vocabulary: int) -> Ids:
     if array.dtype.kind not in "iu" and not all(type(token) is int for token in array):
         raise InputError(f"{expected}, not {array.dtype.name} values")
     outside = np.flatnonzero((array < 0) | (array >= vocabulary)) if len(array) else NO_IDS
-    if len(outside):
-        at = outside[0]
-        raise InputError(f"token id {array[at]} at index {at} is outside the vocabulary (0 to {vocabulary - 1})")
-    return frozen(array.astype(np.int64))
+    listed = ids if isinstance(ids, list | tuple) else ()
+    for at in outside:
+        if not listed or type(listed[at]) is not PictureToken:
+            raise InputError(f"token id {array[at]} at index {at} is outside the vocabulary (0 to {vocabulary - 1})")
+    return join(listed if len(outside) else array)
 
 
 def shared_length(a: Ids, b: Ids) -> int:

@@ -5,9 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from umbel.tree.forest import Node, depth_first
-from umbel.tree.ids import Ids, join
+from umbel.tree.ids import Ids
+from umbel.tree.pictures import positions_of
+
+
+class Seen(NamedTuple):
+    """The rows of a pass that are cells of pictures."""
+
+    rows: list[int]
+    features: Sequence[Any]  # their embeddings, then what is added to them after each of the first layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +29,8 @@ class Plan:
     links: tuple[int, ...]  # a parent's index, or ~i for the i-th state that enters the pass
     depths: tuple[int, ...]  # tokens before the node on its path
     keep: tuple[bool, ...]  # whose states leave the pass
-    positions: Ids  # of each row, for RoPE
+    positions: Ids  # of each row, for RoPE: one axis, or three
+    seen: Seen | None = None
 
     @property
     def starts(self) -> list[int]:
@@ -33,12 +45,15 @@ def plan_pass(nodes: Sequence[Node]) -> tuple[Plan, list[Node]]:
     for node in nodes:
         assert node.parent is not None
         links.append(inside[node.parent] if node.parent in inside else ~origins.setdefault(node.parent, len(origins)))
+    positions = [positions_of(node.tokens, node.position)[0] for node in nodes]
+    if any(own.ndim > 1 for own in positions):
+        positions = [np.broadcast_to(own, (3, own.shape[-1])) for own in positions]
     plan = Plan(
         lengths=tuple(len(node.tokens) for node in nodes),
         links=tuple(links),
         depths=tuple(node.depth for node in nodes),
         keep=tuple(node.keep or any(child not in inside for child in node.children.values()) for node in nodes),
-        positions=join(*(range(node.depth, node.end) for node in nodes)),
+        positions=np.concatenate(positions, axis=-1),
     )
     return plan, list(origins)
 

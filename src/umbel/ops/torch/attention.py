@@ -15,6 +15,7 @@ from umbel.ops.torch.layout import TorchLayout, storage_of
 from umbel.ops.torch.tiles import Tile, lay_tiles, number_runs
 
 SHORT_RUN = 64  # a shorter last run is copied into the next, so that one-token steps do not pile up runs
+LONG_RUN = 1024  # a CPU compiles a bf16 kernel for each new shape, which only long runs repay
 FIXED_ROWS = 32
 FUSED_DEVICES = ("cpu",)  # whose fused kernel returns each row's log-sum-exp
 
@@ -117,7 +118,8 @@ def tree_attention(
     runs, sources = number_runs([state.runs for state in entering])
     tiles = layout.once((runs, window), lambda: lay_tiles(plan, runs, window, q.device))
     layout.counters.blocks += len(tiles)
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
+    narrow = torch.is_autocast_enabled(device) and (device != "cpu" or max(plan.lengths) > LONG_RUN)
+    dtype = torch.get_autocast_dtype(device) if narrow else torch.float32
     inputs = [x.to(dtype).contiguous() for x in (q, kv, *sources)]
     with torch.autocast(device, enabled=False):
         out = TiledAttention.apply(tiles, head_dim, scale, *inputs)  # type: ignore[no-untyped-call]

@@ -25,6 +25,7 @@ from umbel.tree.plan import Plan
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -113,18 +114,27 @@ class TorchOps:
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[list(rows)]
 
+    def put(self, x: Tensor, rows: Sequence[int], new: Tensor) -> Tensor:
+        return x.index_copy(0, torch.tensor(rows, device=x.device), new)
+
+    def regroup(self, x: Tensor, width: int) -> Tensor:
+        return x.reshape(-1, width)
+
     def embed(self, table: TorchMatrix, ids: Ids) -> Tensor:
         return self._rounded(functional.embedding(torch.tensor(ids, device=self.device), table.weight))
 
-    def linear(self, x: Tensor, weight: TorchMatrix, onto: Tensor | None = None) -> Tensor:
-        matrix = self._rounded(weight.operand())
+    def linear(
+        self, x: Tensor, weight: TorchMatrix, onto: Tensor | None = None, activation: Activation = "none"
+    ) -> Tensor:
+        frozen = x.is_cpu and not (weight.weight.requires_grad or self.invariant) and self.precision == "fp32"
+        matrix = weight.weight if frozen else self._rounded(weight.operand())
 
         def multiply(x: Tensor) -> Tensor:
-            y = product(x, matrix)
-            if weight.lora:
+            y = weight.frozen_product(x) if frozen else product(x, matrix)
+            if weight.lora and not frozen:
                 a, b, scale = weight.lora
                 y = torch.addmm(y, x @ a.T, b.T, alpha=scale).float()
-            return y if weight.bias is None else y + weight.bias
+            return ACTIVATIONS[activation](y if weight.bias is None else y + weight.bias)
 
         y = self._by_rows(multiply, self._rounded(x))
         return y if onto is None else onto + y
@@ -168,6 +178,9 @@ class TorchOps:
             lambda x: functional.rms_norm(x.reshape(len(x), -1, group), [group], eps=epsilon).flatten(1), x
         )
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return self._by_rows(lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon), x)
+
     def l2_norm(self, x: Tensor, group: int, epsilon: float, length: float) -> Tensor:
         return self._normalised(x, group, epsilon / group) * (length / math.sqrt(group))
 
@@ -182,7 +195,8 @@ class TorchOps:
     def rope(self, x: Tensor, layout: TorchLayout, rope: Rope, head_dim: int) -> Tensor:
         def table() -> list[Tensor]:
             positions = torch.tensor(layout.plan.positions, dtype=torch.float32, device=x.device)
-            angles = positions[:, None] * torch.tensor(rope.frequencies, device=x.device)
+            by_pair = positions[:, None] if positions.ndim == 1 else positions.T[:, list(rope.axes)]
+            angles = by_pair * torch.tensor(rope.frequencies, device=x.device)
             return [self._by_rows(turn, angles)[:, None] * rope.scale for turn in (torch.cos, torch.sin)]
 
         (cos, sin), pairs = layout.once(rope, table), len(rope.frequencies)
@@ -203,6 +217,10 @@ class TorchOps:
         self.counters.branches += len(layout.plan.lengths)
         attend = fixed_attention if self.invariant else tree_attention
         return attend(q, torch.cat([k, v], 1), layout, incoming, head_dim, scale, window)
+
+    def mutual_attention(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float) -> Tensor:
+        q, k, v = (x.unflatten(1, (-1, head_dim)).transpose(0, 1)[None] for x in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1).flatten(1).float()
 
     def convolve(
         self, x: Tensor, taps: TorchMatrix, activation: Activation, layout: TorchLayout, incoming: Incoming

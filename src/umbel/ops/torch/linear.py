@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from umbel.ops.torch.frozen import FrozenProduct, Packed
+
 LEAST_ONEDNN_PRODUCTS = 1 << 22
 
 
@@ -16,6 +18,15 @@ class TorchMatrix:
     bias: Tensor | None
     lora: tuple[Tensor, Tensor, float] | None = None  # A, B and their scale
     _narrow: tuple[object, Tensor] | None = None
+    _packed: tuple[object, Packed] | None = None
+
+    def frozen_product(self, x: Tensor) -> Tensor:
+        precision = "bf16" if torch.is_autocast_enabled("cpu") else "fp32"
+        made_from = self.weight._version, self.weight.data_ptr(), precision, torch.get_num_threads()
+        if not self._packed or self._packed[0] != made_from:
+            self._packed = made_from, Packed(self.weight, *made_from[2:])
+        y: Tensor = FrozenProduct.apply(x, self._packed[1], *(self.lora or (None, None, 0)))  # type: ignore[no-untyped-call]
+        return y
 
     def operand(self) -> Tensor:
         """Autocast would convert a frozen weight again on every step, so its copy is kept here."""

@@ -14,6 +14,7 @@ from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
 
 TILE_ROWS, TILE_KEYS = 256, 2048
+FEW_ROWS = 64  # on a CPU, for a pass of short paths, in which most of a large tile would be masked
 HIDDEN = -1e30  # finite, so that a row with no key in a tile gets weight 0 there and no NaN
 
 # For each state that enters the pass, its runs of keys: which source each is, and its length.
@@ -59,8 +60,9 @@ def lay_tiles(plan: Plan, runs: Runs, window: int, device: torch.device) -> list
             holders[source, end - length, length].append(number)
 
     tiles: list[Tile] = []
-    for first in range(0, len(depth), TILE_ROWS):
-        rows = np.arange(first, min(first + TILE_ROWS, len(depth)))
+    height = FEW_ROWS if device.type == "cpu" and depth.max() < 2 * TILE_ROWS else TILE_ROWS
+    for first in range(0, len(depth), height):
+        rows = np.arange(first, min(first + height, len(depth)))
         for keys in (*_stretches(np.flatnonzero(reach[:first] > first)), rows):
             visible = (keys <= rows[:, None]) & (rows[:, None] < reach[keys]) & (depth[keys] > oldest[rows, None])
             tiles += _tiles(first, 0, int(keys[0]), visible, device)

@@ -1,4 +1,6 @@
 // Answers as bars. Users' text only ever becomes text nodes.
+import { boxFigure } from "./pictures.js";
+
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
   node.append(...children);
@@ -7,6 +9,9 @@ function element(tag, className, ...children) {
 
 function verdictAndBars(answer) {
   if (answer.type === "noul") return [answer.noul > 0.5 ? "yes" : "no", [["yes", answer.noul], ["no", 1 - answer.noul]]];
+  if (answer.type === "box") {
+    return [Object.entries(answer.box).map(([side, at]) => `${side} ${at.toFixed(2)}`).join(", "), [["confidence", answer.confidence]]];
+  }
   const bars = Object.entries(answer.probabilities);
   if (answer.type === "choice") return [answer.choice, bars.sort((a, b) => b[1] - a[1])];
   return [`${answer.score.toFixed(2)} on 0 to ${bars.length - 1}`, bars.map(([level, p]) => [answer.legend[level], p])];
@@ -20,8 +25,9 @@ function bar([label, p]) {
   return element("div", "bar", element("span", "", label), element("div", "track", filled), share);
 }
 
-export function answerCard(id, question, answer) {
+export function answerCard(id, question, answer, picture) {
   const [verdict, bars] = verdictAndBars(answer);
   const title = element("h3", "", element("span", "quiet", answer.x_readout === "base" ? id : `${id} [${answer.x_readout}]`), " ", question.instructions);
-  return element("article", "", title, element("strong", "", verdict), ...bars.map(bar));
+  const figure = answer.type === "box" && picture ? [boxFigure(picture, answer)] : [];
+  return element("article", "", title, element("strong", "", verdict), ...figure, ...bars.map(bar));
 }

@@ -1,4 +1,6 @@
 // The form, and the request that it stands for.
+import { addPicture, clearPictures, readPictures } from "./pictures.js";
+
 export const byId = (id) => document.getElementById(id);
 
 const HINTS = { choice: "Options, one on each line: name, or name: description", score: "Levels, one on each line, lowest first" };
@@ -13,7 +15,7 @@ export function addQuestion(values = {}) {
   while (cards().some((other) => other.elements.name.value === `q${number}`)) number++;
   for (const [key, value] of Object.entries({ name: `q${number}`, ...values })) fields[key].value = value;
   const showCriteria = () => {
-    card.querySelector(".criteria").hidden = fields.type.value === "noul";
+    card.querySelector(".criteria").hidden = !HINTS[fields.type.value];
     card.querySelector(".criteria span").textContent = HINTS[fields.type.value] ?? "";
   };
   showCriteria();
@@ -29,6 +31,7 @@ export function addQuestion(values = {}) {
 export function fill(example) {
   byId("state").value = example.state;
   byId("is-json").checked = Boolean(example.json);
+  clearPictures();
   byId("questions").replaceChildren();
   example.questions.forEach((question) => addQuestion(question));
 }
@@ -44,7 +47,7 @@ function readQuestion({ elements: { name, type, instructions, criteria } }) {
   const id = name.value.trim();
   if (!id) throw new Error("Each question needs an id.");
   const question = { type: type.value, instructions: instructions.value };
-  if (type.value === "noul") return [id, question];
+  if (!HINTS[type.value]) return [id, question];
   const lines = criteria.value.split("\n").map((line) => line.trim()).filter(Boolean);
   if (!lines.length) throw new Error(`Question "${id}" needs its ${type.value === "score" ? "levels" : "options"}.`);
   const options = lines.map((line) => line.match(/^(.+?): +(.+)$/)?.slice(1) ?? [line, null]);
@@ -61,7 +64,8 @@ export function readRequest() {
     throw new Error(`The document is not valid JSON: ${error.message}`);
   }
   if (!cards().length) throw new Error("Add at least one question.");
-  return { state: isJson ? text.trim() : JSON.stringify(text), questions: unique(cards().map(readQuestion), "id") };
+  const questions = unique(cards().map(readQuestion), "id");
+  return { state: isJson ? text.trim() : JSON.stringify(text), questions, images: readPictures() };
 }
 
 function decode(bytes) {
@@ -75,11 +79,17 @@ function decode(bytes) {
   }
 }
 
-export async function openFile(file) {
+export async function openFiles([...files]) {
+  const isPicture = (file) => file.type.startsWith("image/");
+  if (files.filter((file) => !isPicture(file)).length > 1) throw new Error("Drop one file at a time.");
+  for (const file of files) await (isPicture(file) ? addPicture(file) : openText(file));
+}
+
+async function openText(file) {
   if (file.size > MOST_FILE_BYTES) throw new Error(`${file.name} is larger than the limit of 8 MiB.`);
   const text = decode(new Uint8Array(await file.arrayBuffer()));
   if (text === null || text.includes("\0") || text.startsWith("%PDF-")) {
-    throw new Error(`${file.name} is not plain text. Save it as UTF-8 text first; images are not supported.`);
+    throw new Error(`${file.name} is not plain text or a picture. Save it as UTF-8 text first.`);
   }
   byId("state").value = text;
   byId("is-json").checked = file.name.toLowerCase().endsWith(".json");

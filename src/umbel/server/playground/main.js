@@ -1,6 +1,6 @@
 import { answerCard } from "./answers.js";
 import { EXAMPLES } from "./examples.js";
-import { addQuestion, byId, fill, openFile, readRequest } from "./form.js";
+import { addQuestion, byId, fill, openFiles, readRequest } from "./form.js";
 import { SNIPPETS, body } from "./snippets.js";
 
 const ROOT = new URL(".", location).href.replace(/\/$/, "");
@@ -49,7 +49,7 @@ async function ask(event) {
   try {
     const options = { method: "POST", body: body(request, ', "x_show_reuse": true'), signal: own.signal };
     const [reply, headers] = await call("/v1/systemone", options);
-    const cards = Object.entries(request.questions).map(([id, question]) => answerCard(id, question, reply.answers[id]));
+    const cards = Object.entries(request.questions).map(([id, question]) => answerCard(id, question, reply.answers[id], request.images[0]));
     byId("answers").replaceChildren(...cards);
     byId("model").textContent = reply.model;
     byId("reused").textContent = reply.x_reuse.reused_text;
@@ -114,7 +114,7 @@ byId("open").addEventListener("click", () => byId("file").click());
 byId("file").addEventListener("change", reporting(async ({ target }) => {
   const [file] = target.files;
   target.value = ""; // so that the same file can be opened again
-  if (file) await openFile(file);
+  if (file) await openFiles([file]);
 }));
 
 const carriesFiles = (event) => event.dataTransfer.types.includes("Files");
@@ -128,8 +128,13 @@ addEventListener("drop", reporting(async (event) => {
   if (!carriesFiles(event)) return;
   event.preventDefault();
   document.body.classList.remove("dropping");
-  if (event.dataTransfer.files.length > 1) throw new Error("Drop one file at a time.");
-  await openFile(event.dataTransfer.files[0]);
+  await openFiles(event.dataTransfer.files);
+}));
+addEventListener("paste", reporting(async (event) => {
+  // Text copied from an office program comes with a picture of itself.
+  if (!event.clipboardData.files.length || event.clipboardData.getData("text/plain")) return;
+  event.preventDefault();
+  await openFiles(event.clipboardData.files);
 }));
 
 fill(Object.values(EXAMPLES)[0]);

@@ -1,6 +1,6 @@
 // A request as a body, and as code. Code names the key's variable and never holds the key.
-export const body = ({ state, questions }, extra = "") =>
-  `{"state": ${state}, "questions": ${JSON.stringify(questions, null, 2)}${extra}}`;
+export const body = ({ state, questions, images }, extra = "") =>
+  `{"state": ${state}, "questions": ${JSON.stringify(questions, null, 2)}${images.length ? `, "images": ${JSON.stringify(images)}` : ""}${extra}}`;
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -15,16 +15,17 @@ export const SNIPPETS = {
       `curl ${shellWord(`${root}/v1/systemone`)}`,
       "-H 'Content-Type: application/json'",
       ...(needsKey ? ['-H "Authorization: Bearer $UMBEL_API_KEY"'] : []),
-      `--data-binary ${shellWord(body(request))}`,
+      // A picture is too long for a command's argument.
+      request.images.length ? `--data-binary @- <<'JSON'\n${body(request)}\nJSON` : `--data-binary ${shellWord(body(request))}`,
     ].join(" \\\n  "),
 
-  python: ({ state, questions }, root, needsKey) =>
+  python: ({ state, questions, images }, root, needsKey) =>
     `${needsKey ? "import os\n\n" : ""}from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk
 
 client = TypeSafeClient(base_url=${JSON.stringify(root)}, api_key=${needsKey ? 'os.environ["UMBEL_API_KEY"]' : '"local"'}, timeout=120)
 state = ${asPython(state)}
 questions = ${asPython(JSON.stringify(questions, null, 4))}
-response = client.system_one(state=state, questions=questions)
+response = client.system_one(state=state, questions=questions${images.length ? `, extra_body={"images": ${JSON.stringify(images)}}` : ""})
 print(response.answers)
 `,
 };

@@ -1,0 +1,38 @@
+// A product of matrices that are not packed: the thin ones of a LoRA in training, which change on every step.
+#pragma once
+
+#include "tile.h"
+
+namespace umbel {
+namespace {
+
+template <int R, int C>
+__attribute__((noinline)) void plain_tile(const PlainProduct& job, Index row, Index column, Index left) {
+  Tile<R, C> tile;
+  const float* a = job.a + row * job.row_stride;
+  const float* b = job.b.data + column;
+  for (Index step = 0; step < job.b.count; ++step, a += job.step_stride, b += job.b.stride) {
+    Vec strips[C];
+    UMBEL_STRIPS strips[c] = C > 1 ? load(b + c * kLanes) : load(b, left);
+    tile.add(a, job.row_stride, strips);
+  }
+  UMBEL_ROWS UMBEL_STRIPS {
+    float* const at = job.out.data + (row + r) * job.out.stride + column + c * kLanes;
+    store(at, load(at, left - c * kLanes) + tile.sums[r][c], left - c * kLanes);
+  }
+}
+
+inline void plain_product(const PlainProduct& job, Index first_row, Index rows, Index panel) {
+  const Index end = smaller<Index>(job.out.width, (panel + 1) * kPanel);
+  for (Index row = first_row; row < first_row + rows; row += kTileRows) {
+    with_rows(first_row + rows - row, [&](auto tile_rows) {
+      constexpr int R = tile_rows.value, C = strips_for(R);
+      Index column = panel * kPanel;
+      for (; column + C * kLanes <= end; column += C * kLanes) plain_tile<R, C>(job, row, column, end - column);
+      for (; column < end; column += kLanes) plain_tile<R, 1>(job, row, column, end - column);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace umbel

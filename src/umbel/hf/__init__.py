@@ -1,0 +1,12 @@
+"""Tree attention for an unmodified transformers model. Needs the `torch` extra.
+
+model.set_attn_implementation(hf.ATTENTION)
+tree = hf.Tree([state + first, state + second])
+logits = model(**tree.inputs).logits[0, tree.ends]
+"""
+
+from umbel.hf.attention import ATTENTION, Tree
+from umbel.hf.probe import probe
+from umbel.hf.shapes import fix_shapes
+
+__all__ = ["ATTENTION", "Tree", "fix_shapes", "probe"]
