@@ -21,9 +21,11 @@ from umbel.adapters import saving
 from umbel.cli import main
 from umbel.decisions.answers import probabilities_of
 from umbel.models.scorers import QK_FORMS
+from umbel.models.views import question_counts
 from umbel.training import loop, tuning
 from umbel.training.data import read_dataset, read_questions_file
 from umbel.training.linear import Ridge
+from umbel.training.metrics import summary
 from umbel.training.recipe import Recipe
 
 QUESTIONS = {
@@ -275,7 +277,49 @@ def test_questions_that_vary_need_lora(run, folder):
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = ["train", "rows.jsonl", "--model", str(folder), "--out", "out"]
     assert main(command) == 2 and main([*command, "--method", "lora", "--precision", "bf16"]) == 0
-    assert umbel.load("out").ask("a", {"q": question})["q"].readout == "labels"
+    asked = {"q": question, "other": QUESTIONS["what"]}
+    assert [answer.readout for answer in umbel.load("out").ask("a", asked).values()] == ["head", "base"]
+    for number, row in enumerate(rows):
+        row["questions"]["c"] = {
+            "type": "choice",
+            "criteria": {f"{number}": None, "x": None},
+            "label": "x" if number % 2 else f"{number}",
+        }
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert main([*command, "--method", "lora", "--readout", "head"]) == 2
+    assert main([*command, "--method", "lora", "--epochs", "1"]) == 0
+    assert [answer.readout for answer in umbel.load("out").ask("a", asked).values()] == ["labels", "labels"]
+
+
+@pytest.mark.parametrize("method", ["head", "lora --epochs 2 --validation 0.5"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_on_long_states_heads_may_read_their_questions(run, folder_of, monkeypatch, family, method):
+    text = Path("train.csv").read_text()
+    Path("train.csv").write_text(text.replace(" came ", " came " + "the text is " * 12))
+    monkeypatch.setattr("umbel.training.heads.taps_up_to", lambda depth: (0,))
+    monkeypatch.setattr("umbel.training.heads.WORTH_DEPTH", 1)
+    monkeypatch.setattr(
+        "umbel.training.heads.Pooled.pools",
+        lambda self, plan: [0 * plan.row_depths] if self.first else [question_counts(plan)],
+    )
+    held_out = []
+    monkeypatch.setattr(
+        "umbel.training.metrics.summary",
+        lambda found, *rest, plain=summary: held_out.extend(found) or plain(found, *rest),
+    )
+    assert run(f"train --method {method}", folder_of(family))[0] == 0
+    model = umbel.load("out")
+    assert model._adapter.pools_questions
+    for each in held_out[:9] if method != "head" else ():
+        assert probabilities_of(model.ask(each.example.state, QUESTIONS)[each.name]) == pytest.approx(
+            each.probabilities, abs=1e-3
+        )
+    state = "7 a parcel came late " * 70
+    together = model.ask(state, QUESTIONS)
+    for name, question in QUESTIONS.items():
+        assert umbel.load("out").ask(state, {name: question})[name] == together[name]
+        assert together[name].readout == "head"
+    assert computed(model, lambda: model.ask(state, QUESTIONS)) < 40
 
 
 def test_an_existing_folder_is_replaced_whole_or_not_at_all(run, monkeypatch):
@@ -303,7 +347,7 @@ def test_an_adapter_for_another_base_or_from_a_newer_format_is_refused(run, fold
         umbel.load(write_model(tmp_path / "other", "llama", initializer_range=0.1), adapter="out")
     manifest = json.loads(Path("out/umbel.json").read_text())
     for message, change in {
-        "format 2, but": {"format": 2},
+        "format 3, but": {"format": 3},
         "damaged": {"taps": [0]},
         "is damaged": {"base": None},
     }.items():

@@ -70,9 +70,9 @@ auto bound_turn(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows q, 
   });
 }
 
-auto bound_pool(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows x, Index first) {
+auto bound_pool(Cpu& cpu, const Plan& plan, nb::sequence incoming, InputRows x, InputVector<int64_t> counts) {
   return mixed<Recurrent>(plan, incoming, 2 * x.shape(1),
-                          [&](const Origins& origins, Rows out) { return pool(cpu, plan, origins, view(x), first, out); });
+                          [&](const Origins& origins, Rows out) { return pool(cpu, plan, origins, view(x), view(counts), out); });
 }
 
 }  // namespace

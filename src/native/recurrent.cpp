@@ -131,12 +131,10 @@ std::vector<Recurrent> convolve(Cpu& cpu, const Plan& plan, const Origins& origi
   return kept;
 }
 
-std::vector<Recurrent> pool(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, Index first, Rows out) {
+std::vector<Recurrent> pool(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, std::span<const Index> counts, Rows out) {
   constexpr Index kColumns = 512;  // of one task; its state is their sums, then their largest values
   check_rows(plan, {x});
-  std::vector<Index> counts;
-  for (const Plan::Node& node : plan.nodes)
-    for (Index row = 0; row < node.length; ++row) counts.push_back(node.depth + row + 1 - first);
+  require(Index(counts.size()) == plan.rows, "a pool needs one count per row");
   auto advance = [&](Index part, Index first_row, Index rows, float* sums) {
     const Index column = part * kColumns, width = std::min(kColumns, x.width - column);
     float* const tops = sums + kColumns;

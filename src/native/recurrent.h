@@ -27,7 +27,7 @@ using Origins = std::vector<const Recurrent*>;
 std::vector<Recurrent> convolve(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, Rows taps,
                                 std::span<const float> bias, Activation activation, Rows out);
 // `out` holds the means, then the largest values.
-std::vector<Recurrent> pool(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, Index first, Rows out);
+std::vector<Recurrent> pool(Cpu& cpu, const Plan& plan, const Origins& origins, Rows x, std::span<const Index> counts, Rows out);
 // These two fill in the job's derived sizes.
 std::vector<Recurrent> scan(Cpu& cpu, const Plan& plan, const Origins& origins, Scan job);
 std::vector<Recurrent> turn(Cpu& cpu, const Plan& plan, const Origins& origins, Turn job);

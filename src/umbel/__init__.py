@@ -7,6 +7,7 @@ from umbel.errors import AuditError, ContextError, InputError, ModelError, Umbel
 from umbel.generation.growing import Completion, Step
 from umbel.images.image import Image
 from umbel.loading import load
+from umbel.loops import Loop
 from umbel.model import Model
 from umbel.session import Session
 from umbel.version import VERSION
@@ -23,6 +24,7 @@ __all__ = [
     "ContextError",
     "Image",
     "InputError",
+    "Loop",
     "Model",
     "ModelError",
     "Noul",

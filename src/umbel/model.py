@@ -1,7 +1,7 @@
 """The model that `umbel.load` returns."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,8 +26,11 @@ from umbel.generation.generator import Generator, Prompt
 from umbel.generation.growing import Completion, Step, gather
 from umbel.images.cutting import replayed
 from umbel.images.image import Edges, Image, read_edges
+from umbel.loops import Loop, Looping, checked_request
 from umbel.models.folder import Folder
+from umbel.models.halting import stored
 from umbel.models.loader import Loaded
+from umbel.models.looping import Looper, checked_shape
 from umbel.models.scorers import POINTING, make_scorer
 from umbel.models.tower import Tower
 from umbel.ops.interface import Floats
@@ -71,6 +74,8 @@ class Model:
         self._end_tokens = read_end_tokens(folder)
         decoder = engine.decoder
         self._scorer = make_scorer(decoder, adapter.readout, adapter.tensors) if adapter.readout in POINTING else None
+        shape = adapter.loop and checked_shape(decoder, **adapter.loop)
+        self._looper = Looper(decoder, shape, stored(adapter.loop_tensors)) if shape else None
         self.name = adapter.name or folder.name
         self.precision = decoder.ops.precision
         self.vocab_size = decoder.vocabulary
@@ -134,6 +139,36 @@ class Model:
         scores = round_scores(self._engine, checked_ids(ids, self.vocab_size), rounds, scorer)
         temperature = self._adapter.temperatures.get("choice", 1) if own else 1
         return [softmax([score / temperature for score in round_]) for round_ in scores]
+
+    def loop(
+        self,
+        paths: Iterable[Sequence[int]],
+        loops: int | None = None,
+        *,
+        block: tuple[int, int] | None = None,
+        tokens: Sequence[int] | None = None,
+        every_loop: bool = False,
+        halt: bool = True,
+        threshold: float | None = None,
+        hints: Iterable[Sequence[int]] | None = None,
+        stop: Callable[[Loop], bool] | None = None,
+        watch: Callable[[Loop], object] | None = None,
+        mode: str = "fast",
+    ) -> list[list[Loop]]:
+        """For each path, the loops that its last token took through the layers of `block`.
+
+        An adapter that was trained to loop knows its block and its `loops`, which cap any halting. Logits are those
+        of `tokens` or of the whole vocabulary, after the last loop or `every_loop`. Unless `halt` is False or there
+        is a `stop` rule, a halting head stops a path at `threshold` (0.5). `watch` sees each loop as it ends.
+        """
+        looper, decoder = self._looper, self._engine.decoder
+        if looper and block is not None and tuple(block) != looper.shape.block:
+            raise InputError(f"{self.name} was trained to loop the block {looper.shape.block}")
+        count = checked_shape(decoder, block, looper.shape.loops if looper and loops is None else loops).loops
+        looper = looper or Looper(decoder, checked_shape(decoder, block), None)
+        runs = self._checked_paths(paths)
+        request = checked_request(self._engine, looper, runs, mode, tokens, hints, halt and not stop, threshold)
+        return Looping(self._engine, looper, request, stop, watch).run(count, every_loop)
 
     def session(
         self, *, max_tokens: int | None = None, checkpoint_bytes: int = DEFAULT_CHECKPOINT_BYTES, audit: bool = False
@@ -262,5 +297,5 @@ class Model:
             if adapter.kev
             else Prompts(tokenizer, self._frame, context, self._image_ids)
         )
-        readers = readers_for(adapter, self._engine, prompts, self._scorer)
+        readers = readers_for(adapter, self._engine, prompts, self._scorer, self._looper)
         return Decider(self._engine, prompts, readers, adapter.temperatures)

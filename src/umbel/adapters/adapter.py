@@ -32,6 +32,9 @@ class Adapter:
     kev: bool = False
     backbone: Folder | None = None  # whole weights, in place of the base's
     detail: str | None = None  # at which it saw images in training
+    pools_questions: bool = False  # its heads read the question's rows, not the state's
+    loop: Mapping[str, Any] | None = None  # its shape
+    loop_tensors: Mapping[str, Stored] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not all(isinstance(t, int | float) and 0 < t < math.inf for t in self.temperatures.values()):
@@ -43,7 +46,19 @@ class Adapter:
 
     def readout_digest(self) -> str:
         questions = [wording(question) for question in self.questions.values()]
-        return _digest([self.readout, self.tensors, self.taps, questions, self.temperatures, self.kev])
+        return _digest(
+            [
+                self.readout,
+                self.tensors,
+                self.taps,
+                questions,
+                self.temperatures,
+                self.kev,
+                self.pools_questions,
+                self.loop,
+                self.loop_tensors,
+            ]
+        )
 
 
 def _digest(value: Any) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from umbel.errors import InputError, ModelError, UnsupportedError
 from umbel.images.cutting import checked_detail
 from umbel.models.changes import Changes
 from umbel.models.folder import Folder
+from umbel.models.looping import Shape
 from umbel.models.scorers import POINTING
 from umbel.version import VERSION
 
 FORMAT = 2
 MANIFEST, READOUT, WEIGHTS = "umbel.json", "readout.safetensors", "weights.safetensors"
+LOOP = "loop.safetensors"
 READOUTS = ("head", "labels", *POINTING)
 
 
@@ -41,6 +44,8 @@ def read(folder: Folder) -> Adapter:
             raise ValueError("its format, weights or readout are unknown")
         changes = peft.read_changes(folder) if weights == "lora" else Changes()
         changes.replacements = read_tensors(folder, WEIGHTS) if weights == "full" else {}
+        if (loop := manifest.get("loop")) and set(loop) != {own.name for own in fields(Shape)}:
+            raise ValueError("its loop is unknown")
         return Adapter(
             folder.name,
             str(base["name"]),
@@ -53,6 +58,9 @@ def read(folder: Folder) -> Adapter:
             read_questions(manifest["questions"]) if manifest["questions"] else {},
             dict(manifest["temperatures"]),
             detail=manifest.get("detail") and checked_detail(manifest["detail"]),
+            pools_questions=manifest.get("pools") == "question",
+            loop=loop,
+            loop_tensors=read_tensors(folder, LOOP) if loop else {},
         )
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{folder.path / MANIFEST} is damaged: {error!r}") from error
@@ -62,7 +70,7 @@ def checked_target(out: str | os.PathLike[str]) -> Path:
     folder = Path(out).expanduser().resolve()
     if folder == Path.cwd():
         raise InputError("an adapter needs a folder of its own, not the current one")
-    check_replaceable(folder, MANIFEST, (MANIFEST, READOUT, WEIGHTS, peft.CONFIG, peft.WEIGHTS, ".DS_Store"))
+    check_replaceable(folder, MANIFEST, (MANIFEST, READOUT, WEIGHTS, LOOP, peft.CONFIG, peft.WEIGHTS, ".DS_Store"))
     return folder
 
 
@@ -76,12 +84,19 @@ def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, 
         "weights": "lora" if changes.low_rank else "full" if changes.replacements else "base",
         "readout": adapter.readout,
         "taps": adapter.taps,
+        "pools": "question" if adapter.pools_questions else "state",
         "questions": {name: as_wire(question) for name, question in adapter.questions.items()},
         "temperatures": adapter.temperatures,
         "detail": adapter.detail,
+        "loop": adapter.loop,
         "training": training,
     }
-    files = {MANIFEST: json.dumps(manifest, indent=2), READOUT: adapter.tensors, WEIGHTS: changes.replacements}
+    files = {
+        MANIFEST: json.dumps(manifest, indent=2),
+        READOUT: adapter.tensors,
+        WEIGHTS: changes.replacements,
+        LOOP: adapter.loop_tensors,
+    }
     files |= peft.lora_files(adapter) if changes.low_rank else {}
     replace_folder(checked_target(out), {name: _encoded(content) for name, content in files.items() if content})
 

@@ -11,15 +11,20 @@ from umbel.decisions.questions import option_keys
 from umbel.decisions.readers import Head, HeadReader, PointingReader, Reader
 from umbel.engine.engine import Engine
 from umbel.errors import ModelError
+from umbel.models.looping import Looped, Looper
 from umbel.models.scorers import Scorer
 from umbel.models.views import Pooled
 from umbel.ops.interface import Floats
 
+ANY_NOUL = "noul"
+
 
 def head_tensors(centre: Floats, heads: Sequence[Head]) -> dict[str, Floats]:
+    """A head for any noul comes last."""
     tensors = {"centre": centre}
     for number, head in enumerate(heads):
-        tensors |= {f"heads.{number}.weight": head.weight, f"heads.{number}.bias": head.bias}
+        name = f"heads.{number if head.question else ANY_NOUL}"
+        tensors |= {f"{name}.weight": head.weight, f"{name}.bias": head.bias}
     return tensors
 
 
@@ -31,16 +36,23 @@ def _head_reader(adapter: Adapter, engine: Engine, prompts: Prompts) -> HeadRead
 
     if not adapter.taps or not all(0 <= tap <= len(engine.decoder.blocks) for tap in adapter.taps):
         raise ModelError(f"{adapter.name} is damaged: its base has no layers {list(adapter.taps)}")
-    pooled, heads = Pooled(engine.decoder, adapter.taps, len(prompts.opening)), []
-    for number, question in enumerate(adapter.questions.values()):
-        count = len(option_keys(question))
+    pooled, heads = Pooled(engine.decoder, adapter.taps, None if adapter.pools_questions else len(prompts.opening)), []
+    shared = [(ANY_NOUL, None)] * (adapter.pools_questions and f"heads.{ANY_NOUL}.bias" in adapter.tensors)
+    for name, question in (*enumerate(adapter.questions.values()), *shared):
+        count = len(option_keys(question)) if question else 2
         heads.append(
-            Head(question, take(f"heads.{number}.weight", count, pooled.features), take(f"heads.{number}.bias", count))
+            Head(question, take(f"heads.{name}.weight", count, pooled.features), take(f"heads.{name}.bias", count))
         )
-    return HeadReader(engine.view(pooled), take("centre", pooled.features), heads)
+    return HeadReader(
+        engine.view(pooled), take("centre", pooled.features), heads, prompts if adapter.pools_questions else None
+    )
 
 
-def readers_for(adapter: Adapter, engine: Engine, prompts: Prompts, scorer: Scorer | None) -> list[Reader]:
+def readers_for(
+    adapter: Adapter, engine: Engine, prompts: Prompts, scorer: Scorer | None, looper: Looper | None
+) -> list[Reader]:
+    if looper:
+        return [LabelReader(engine.view(Looped(looper)), prompts, trained=adapter.readout == "labels", loops=True)]
     if scorer:
         return [PointingReader(adapter.readout, engine, prompts, scorer, boxes="box" in adapter.temperatures)]
     heads = [_head_reader(adapter, engine, prompts)] if adapter.readout == "head" else []

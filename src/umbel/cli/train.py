@@ -23,7 +23,9 @@ EXAMPLES = """examples:
   umbel train requests.jsonl --method lora --out reader
   torchrun --nproc-per-node 4 -m umbel train requests.jsonl --method lora --device cuda --out reader
 After a kill, the same command goes on from OUT.partial."""
-TUNING_FLAGS = ("epochs", "learning_rate", "rank", "batch_states", "validation", "checkpointing")
+TUNING_FLAGS = ("epochs", "learning_rate", "rank", "batch_states", "validation", "checkpointing", "loops")
+LOOP_FLAGS = ("block", "supervise", "halting")
+LOOP_RANK = 8
 
 
 def register(commands: Any) -> None:
@@ -36,9 +38,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     group = parser.add_argument_group("for lora and full (--precision bf16 turns on autocast)")
     group.add_argument(
-        "--readout", choices=own.READOUTS, help="default: head for fixed questions on short texts, else labels"
+        "--readout", choices=own.READOUTS, help="default: head, or labels if options vary by row, or pointer for boxes"
     )
-    group.add_argument("--epochs", type=int, metavar="N", help="default: 1 to 3, by the data's size")
+    group.add_argument("--epochs", type=int, metavar="N", help="default: 2 to 8, by the data's size")
     group.add_argument(
         "--learning-rate", type=float, metavar="R", help="default: 1e-4 for lora, 2e-5 for full; 5x with heads"
     )
@@ -50,6 +52,24 @@ def register(commands: Any) -> None:
     group.add_argument(
         "--checkpointing", action=argparse.BooleanOptionalAction, help="less memory, more time (default: when needed)"
     )
+    group = parser.add_argument_group("looped depth, with lora or full")
+    group.add_argument("--loops", type=int, metavar="N", help="run a question's last token N times through the block")
+    group.add_argument(
+        "--block", type=int, nargs=2, metavar=("FIRST", "END"), help="its layers (default: the middle half)"
+    )
+    group.add_argument("--supervise", choices=["every", "last"], help="the loops that learn the label (default: every)")
+    group.add_argument("--halting", action="store_true", default=None, help="learn to stop early; N is then the cap")
+
+
+def _loop_settings(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in LOOP_FLAGS if getattr(options, name) is not None}
+    if options.loops is None:
+        if given:
+            raise InputError(f"--{next(iter(given))} needs --loops")
+        return {}
+    if options.readout not in (None, "labels") or (options.halting and options.supervise == "last"):
+        raise InputError("--loops takes the labels read-out only, and --halting needs every loop supervised")
+    return {"readout": "labels", "rank": options.rank or LOOP_RANK} | given
 
 
 def _recipe(options: argparse.Namespace) -> Recipe:
@@ -58,10 +78,11 @@ def _recipe(options: argparse.Namespace) -> Recipe:
         raise InputError(f"--{next(iter(given), 'readout').replace('_', '-')} applies to --method lora or full only")
     for name, (least, most) in {"learning_rate": (1e-12, 1e38), "validation": (0.001, 0.5)}.items():
         real_number(f"--{name.replace('_', '-')}", given.get(name, least), least, most)
-    for name in ("epochs", "rank", "batch_states"):
+    for name in ("epochs", "rank", "batch_states", "loops"):
         whole_number(f"--{name.replace('_', '-')}", given.get(name, 1), 1)
     readout, seed = "head" if options.method == "head" else options.readout, whole_number("--seed", options.seed, 0)
-    return Recipe(options.method, readout, autocast=options.precision == "bf16", seed=seed, **given)
+    recipe = Recipe(options.method, readout, autocast=options.precision == "bf16", seed=seed, **given)
+    return replace(recipe, **_loop_settings(options))
 
 
 def _base(options: argparse.Namespace, **overrides: Any) -> Model:
@@ -81,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
     questions = read_questions_file(options.questions) if options.questions else {}
     data = read_dataset(options.data, questions, options.text_column, say, options.image_column)
     prefer_sight(options, data.images())
-    check_learnable(data, list(questions), recipe.readout == "head")
+    check_learnable(data, list(questions), recipe.method == "head")
 
     def finish(adapter: Adapter, held_out: list[Prediction]) -> None:
         found = summary(held_out, precision)
@@ -106,6 +127,6 @@ def run(options: argparse.Namespace) -> int:
     model = _base(
         options, device=own_device(options.device), precision="fp32" if recipe.autocast else options.precision
     )
-    recipe = replace(recipe, readout=recipe.readout or choose_readout(model, data))
+    recipe = replace(recipe, readout=recipe.readout or choose_readout(data))
     tune(model, data, recipe, out, say, finish)
     return 0

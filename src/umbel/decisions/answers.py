@@ -14,6 +14,7 @@ class NoulAnswer:
     type: str = field(default="noul", init=False, repr=False)
     noul: float  # the probability of yes
     readout: str = "base"  # or the trained read-out that gave it
+    loops: int | None = None  # that a looped model took
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ChoiceAnswer:
     confidence: float
     probabilities: dict[str, float]
     readout: str = "base"
+    loops: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ScoreAnswer:
     probabilities: dict[str, float]
     legend: dict[str, Any]
     readout: str = "base"
+    loops: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,12 @@ class Answers(dict[str, Any]):
         self.input_tokens = input_tokens
 
 
-def answer(question: Noul | Choice | Score, probabilities: Sequence[float], readout: str = "base") -> Answer:
+def answer(
+    question: Noul | Choice | Score, probabilities: Sequence[float], readout: str = "base", loops: int | None = None
+) -> Answer:
     """`probabilities` are of no and yes, of a choice's options sorted by name, or of a score's levels."""
     if isinstance(question, Noul):
-        return NoulAnswer(probabilities[1], readout)
+        return NoulAnswer(probabilities[1], readout, loops)
     count, top = len(probabilities), max(probabilities)
     best = probabilities.index(top)
     if isinstance(question, Choice):
@@ -66,7 +71,7 @@ def answer(question: Noul | Choice | Score, probabilities: Sequence[float], read
         by_name = dict(zip(names, probabilities, strict=True))
         confidence = (top - 1 / count) / (1 - 1 / count) if count > 1 else 1.0
         return ChoiceAnswer(
-            names[best], _clamped(confidence), {name: by_name[name] for name in question.criteria}, readout
+            names[best], _clamped(confidence), {name: by_name[name] for name in question.criteria}, readout, loops
         )
     spread = math.fsum(p * abs(level - best) for level, p in enumerate(probabilities))
     even_spread = math.fsum(abs(level - (count - 1) / 2) for level in range(count)) / count
@@ -79,6 +84,7 @@ def answer(question: Noul | Choice | Score, probabilities: Sequence[float], read
             for i, level in enumerate(question.criteria)
         },
         readout,
+        loops,
     )
 
 

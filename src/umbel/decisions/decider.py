@@ -66,6 +66,7 @@ class Decider:
     def finish(self, inquiry: Inquiry, rows: Sequence[JobRows]) -> Answers:
         found: dict[str, Answer] = {}
         for share, own_rows in zip(inquiry.shares, rows, strict=True):
+            loops = share.loops(own_rows)
             for name, scores in share.scores(own_rows).items():
                 question = inquiry.questions[name]
                 temperature = 1 if share.readout == "base" else self._temperatures.get(kind_of(question), 1)
@@ -74,7 +75,7 @@ class Decider:
                     corners = softmax(scores[:half]), softmax(scores[half:])
                     found[name] = box_answer(corners, candidates(inquiry.stem).shape[1], share.readout)
                 else:
-                    found[name] = answer(question, softmax(scores), share.readout)
+                    found[name] = answer(question, softmax(scores), share.readout, loops.get(name))
         return Answers({name: found[name] for name in inquiry.questions}, inquiry.input_tokens)
 
     def forget(self) -> None:

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 import numpy as np
 
@@ -21,7 +22,8 @@ class LabelReader(Reader):
     """A question's *prior* is its answer about no state at all. Discounting by it offsets an untrained model's
     liking for some options. It depends on the question alone, so remembering it changes no bit."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, trained: bool) -> None:
+    def __init__(self, engine: Engine, prompts: Prompts, trained: bool, loops: bool = False) -> None:
+        self._loops = loops
         self._engine, self._prompts, self._trained = engine, prompts, trained
         self._blank_stem = prompts.stem(NO_STATE)
         self._priors: OrderedDict[bytes, list[float]] = OrderedDict()
@@ -36,7 +38,9 @@ class LabelReader(Reader):
 
     def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
         readouts, tag = for_each(questions, self._prompts.readout), self._engine.tag()
-        wanting = {tag + own.digest: own for own in readouts.values() if own.wants_prior and not self._trained}
+        wanting = {
+            tag + own.digest: own for own in readouts.values() if own.wants_prior and not (self._trained or self._loops)
+        }
         # Whether or not its priors are known, so that a refusal never depends on the cache.
         self._engine.check(_job(self._blank_stem, wanting.values()))
         with self._lock:
@@ -54,9 +58,18 @@ class LabelReader(Reader):
                     found[name] = [score - PRIOR_WEIGHT * bias for score, bias in zip(found[name], prior, strict=True)]
             return found
 
-        jobs = [_job(stem, readouts.values()), *([_job(self._blank_stem, unmeasured.values())] if unmeasured else [])]
+        def loops(rows: JobRows) -> dict[str, int]:
+            counts = (int(row[0, -1]) for row in rows[0] if self._loops)
+            return {
+                name: max(islice(counts, len(own.forks)), default=0) for name, own in readouts.items() if self._loops
+            }
+
+        jobs = [
+            _job(stem, readouts.values(), self._loops),
+            *([_job(self._blank_stem, unmeasured.values())] if unmeasured else []),
+        ]
         tokens = sum(len(own.prompt) for own in readouts.values())
-        return Share("labels" if self._trained else "base", self._engine, jobs, tokens, scores)
+        return Share("labels" if self._trained else "base", self._engine, jobs, tokens, scores, loops)
 
     def _remember(self, priors: dict[bytes, list[float]]) -> None:
         with self._lock:
@@ -67,5 +80,5 @@ class LabelReader(Reader):
                 self._priors.popitem(last=False)
 
 
-def _job(stem: Ids, readouts: Iterable[Readout]) -> Job:
-    return Job(stem, [branch for readout in readouts for branch in readout.branches()])
+def _job(stem: Ids, readouts: Iterable[Readout], loops: bool = False) -> Job:
+    return Job(stem, [branch for readout in readouts for branch in readout.branches(loops)])

@@ -11,6 +11,7 @@ from umbel.decisions.readout import Readout
 from umbel.engine.engine import Branch
 from umbel.errors import BlindError, ContextError, ModelError
 from umbel.images.image import Image
+from umbel.models.views import numbered
 from umbel.text.chat import Frame
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import NO_IDS, Ids, join
@@ -102,6 +103,12 @@ class Prompts:
         prompt = join(heading, *lines, self.text("Answer with one option."), self._after, self.text("Answer:"))
         return Pointed(prompt, [*list(accumulate(map(len, lines), initial=len(heading) - 1))[1:], len(prompt) - 1])
 
+    def pooled(self, question: Question) -> Ids:
+        """What a head reads of a question. A fixed head knows the options already."""
+        sides = question.criteria if isinstance(question, Noul) else None
+        lines = [as_text(question.instructions).strip(), *_meanings(sides or {})]
+        return numbered(self.text(CLOSING + "\n".join(lines)))
+
     def replies(self, *texts: str) -> list[list[int]]:
         return [self.text(text) + self._end for text in texts]
 
@@ -135,7 +142,10 @@ def _described(name: str, description: Content) -> str:
     return f"{name}: {text}" if text else name
 
 
-def _noul(asked: str, sides: Mapping[str, Content]) -> str:
+def _meanings(sides: Mapping[str, Content]) -> list[str]:
     meanings = (("Yes", as_text(sides.get("true"))), ("No", as_text(sides.get("false"))))
-    lines = [f"{side} means: {meaning}" for side, meaning in meanings if meaning]
-    return "\n".join([f"Question: {asked or 'Which is the case?'}", *lines, "Answer Yes or No."])
+    return [f"{side} means: {meaning}" for side, meaning in meanings if meaning]
+
+
+def _noul(asked: str, sides: Mapping[str, Content]) -> str:
+    return "\n".join([f"Question: {asked or 'Which is the case?'}", *_meanings(sides), "Answer Yes or No."])

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Protocol
 
 import numpy as np
 
 from umbel.decisions.boxes import CORNERS, candidates
 from umbel.decisions.prompts import CANNOT_POINT, Prompts
-from umbel.decisions.questions import Box, Question, for_each, wording
+from umbel.decisions.questions import Box, Noul, Question, for_each, images_of, wording
 from umbel.engine.engine import Branch, Engine, Job
 from umbel.errors import BlindError
 from umbel.models.scorers import Scorer
-from umbel.ops.interface import Floats
+from umbel.ops.interface import Floats, Matrix
 from umbel.ops.merge import exact_ops
 from umbel.tree.ids import NO_IDS, Ids
 
@@ -28,6 +29,7 @@ class Share:
     scores: Callable[
         [JobRows], dict[str, list[float]]
     ]  # each question's logits, in the order of `option_keys`; a box's corner after corner
+    loops: Callable[[JobRows], dict[str, int]] = lambda rows: {}  # the most that any fork of each question took
 
 
 class Reader(Protocol):
@@ -86,31 +88,37 @@ class PointingReader(Reader):
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """Logits of one fixed question: weight · (pooled rows − centre) + bias."""
+    """Logits of one fixed question, or without one of any noul: weight · (pooled rows − centre) + bias."""
 
-    question: Question
+    question: Question | None
     weight: Floats
     bias: Floats
 
 
 class HeadReader(Reader):
-    """No token of a question is run, so it answers only those that its heads were fitted for."""
+    """With `prompts`, the heads pool each question's rows. Without, they pool the state's, and no question is run."""
 
-    def __init__(self, engine: Engine, centre: Floats, heads: Sequence[Head]) -> None:
-        self._engine, self._centre, self._ops = engine, centre, exact_ops()
-        self._heads = {wording(head.question): self._ops.matrix("head", head.weight, head.bias) for head in heads}
+    def __init__(self, engine: Engine, centre: Floats, heads: Sequence[Head], prompts: Prompts | None) -> None:
+        self._engine, self._centre, self._prompts, self._ops = engine, centre, prompts, exact_ops()
+        self._heads = {
+            head.question and wording(head.question): self._ops.matrix("head", head.weight, head.bias) for head in heads
+        }
+
+    def _head(self, question: Question) -> Matrix:
+        is_plain_noul = isinstance(question, Noul) and not images_of(question)
+        return self._heads.get(wording(question), self._heads.get(None) if is_plain_noul else None)
 
     def accepts(self, question: Question) -> bool:
-        return wording(question) in self._heads
+        return self._head(question) is not None
 
     def forget(self) -> None:
         """It remembers nothing."""
 
     def share(self, stem: Ids, questions: Mapping[str, Question]) -> Share:
-        def scores(rows: JobRows) -> dict[str, list[float]]:
-            features = rows[0][0] - self._centre
-            return {
-                name: self._ops.linear(features, self._heads[wording(q)])[0].tolist() for name, q in questions.items()
-            }
+        prompts = for_each(questions, self._prompts.pooled).values() if self._prompts else [NO_IDS]
 
-        return Share("head", self._engine, [Job(stem, [Branch(NO_IDS)])], 0, scores)
+        def scores(rows: JobRows) -> dict[str, list[float]]:
+            features = cycle([row - self._centre for row in rows[0]])
+            return {name: self._ops.linear(next(features), self._head(q))[0].tolist() for name, q in questions.items()}
+
+        return Share("head", self._engine, [Job(stem, [*map(Branch, prompts)])], sum(map(len, prompts)), scores)

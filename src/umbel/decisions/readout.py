@@ -14,6 +14,7 @@ from umbel.engine.engine import Branch
 from umbel.errors import ModelError
 from umbel.ops.interface import Floats
 from umbel.tree.ids import Ids, join
+from umbel.tree.leaves import as_working
 
 EXACT = Context(prec=20)  # libm's exp and log differ between machines
 NEGLIGIBLE = -700.0
@@ -39,8 +40,12 @@ class Readout:
             open_groups += [(depth + 1, group) for group in ways.values()]
         self.wants_prior = wants_prior and bool(self.forks)
 
-    def branches(self) -> list[Branch]:
+    def branches(self, loops: bool = False) -> list[Branch]:
         """One for each fork, from the state's end. A question with a single reply has none."""
+        if loops:
+            return [
+                Branch(as_working(join(self.prompt[-1:], before)), lead=self.prompt[:-1]) for before, _ in self.forks
+            ]
         return [Branch(join(before), lead=self.prompt) for before, _ in self.forks]
 
     def log_probabilities(self, logits: Iterable[Floats]) -> list[float]:

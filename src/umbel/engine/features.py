@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from umbel.models.decoder import Decoder
 from umbel.models.tower import Tower
 from umbel.ops.interface import Floats, Rows
 from umbel.tree.forest import Node
-from umbel.tree.ids import join
+from umbel.tree.ids import Ids
 from umbel.tree.pictures import Picture, cells_in
 from umbel.tree.plan import Plan, Seen, plan_pass
 
@@ -62,15 +62,16 @@ class Packer:
         self._decoder, self._cache = decoder, cache
         self._known: dict[Picture, Floats] = {}
 
-    def pack(self, nodes: Sequence[Node]) -> tuple[Rows, Plan, list[Node]]:
-        """Also returns the nodes outside the pass whose states it needs."""
-        (plan, origins), ids, ops = plan_pass(nodes), join(*(node.tokens for node in nodes)), self._decoder.ops
+    def pack(self, nodes: Sequence[Node], tokens: Callable[[Ids], Ids] = np.asarray) -> tuple[Rows, Plan, list[Node]]:
+        """Also returns the nodes outside the pass whose states it needs. `tokens` strips any marks from the ids."""
+        (plan, origins), ops = plan_pass(nodes), self._decoder.ops
+        ids = plan.ids
         if found := list(cells_in(ids)):
             features = np.concatenate([self._features(picture)[cells] for picture, _, cells in found])
             by_layer = np.hsplit(features, features.shape[1] // self._decoder.width)
             rows = np.concatenate([indexes for _, indexes, _ in found]).tolist()
             plan = replace(plan, seen=Seen(rows, [*map(ops.from_numpy, by_layer)]))
-        return self._decoder.embed(np.asarray(ids), plan.seen), plan, origins
+        return self._decoder.embed(tokens(ids), plan.seen), plan, origins
 
     def _features(self, picture: Picture) -> Floats:
         if picture.replays:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 
 from umbel.models.decoder import Decoder, States, Watch
+from umbel.models.recurrent import joined, part
 from umbel.ops.interface import Rows
-from umbel.tree.ids import Ids
+from umbel.tree.ids import Ids, join
 from umbel.tree.plan import Plan, Seen
+
+NUMBER_UNIT = 1 << 32
 
 
 class Tapped(Decoder):
@@ -36,15 +39,21 @@ class Tapped(Decoder):
 
 
 class Pooled(Tapped):
-    """Each row pools the tapped rows of its path from depth `first` on. The pool is one more recurrent state."""
+    """Each row pools the tapped rows of its path from depth `first` on. The pool is one more recurrent state.
+
+    Without `first`, it pools a question that ends the path, whose ids come from `numbered`.
+    """
 
     pointable = False
 
-    def __init__(self, decoder: Decoder, taps: Sequence[int], first: int) -> None:
+    def __init__(self, decoder: Decoder, taps: Sequence[int], first: int | None) -> None:
         super().__init__(decoder, taps)
         self.first, self.features = first, 2 * len(taps) * self.width
         self.recurrent_layers.append(-1)
         self.view_name += f" pooled from {first}"
+
+    def embed(self, ids: Ids, seen: Seen | None = None) -> Rows:
+        return super().embed(ids.clip(0) % NUMBER_UNIT, seen)
 
     def run(
         self, layers: range, rows: Rows, plan: Plan, incoming: Sequence[States | None], watch: Watch | None = None
@@ -52,7 +61,22 @@ class Pooled(Tapped):
         rows, states = super().run(layers, rows, plan, incoming)
         # A few tokens have rows hundreds of times longer than the rest, and would drown them.
         rows = self.ops.l2_norm(rows, self.width, 1e-12, 1)
-        rows, pools = self.ops.pool(
-            rows, self.first, self.ops.layout(plan), [path[-1] if path else None for path in incoming]
-        )
-        return rows, [(*own, pool) for own, pool in zip(states, pools, strict=True)]
+        layout, last = self.ops.layout(plan), [path[-1] if path else None for path in incoming]
+        found = [self.ops.pool(rows, counts, layout, part(last, i)) for i, counts in enumerate(self.pools(plan))]
+        pools = joined(*(own for _, own in found))
+        return self.ops.join(*(own for own, _ in found)), [
+            (*own, pool) for own, pool in zip(states, pools, strict=True)
+        ]
+
+    def pools(self, plan: Plan) -> list[Ids]:
+        """Each pool's counts."""
+        return [question_counts(plan) if self.first is None else plan.row_depths + 1 - self.first]
+
+
+def question_counts(plan: Plan) -> Ids:
+    return plan.ids // NUMBER_UNIT
+
+
+def numbered(ids: Sequence[int]) -> Ids:
+    """Each id with its count above it, so that the path itself says where a pool starts."""
+    return join([token + count * NUMBER_UNIT for count, token in enumerate(ids, 1)])

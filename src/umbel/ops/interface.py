@@ -138,6 +138,14 @@ class Ops(Protocol):
     def join(self, *parts: Rows) -> Rows:
         """Side by side."""
 
+    def stack(self, parts: Sequence[Rows]) -> Rows:
+        """One below the other."""
+
+    def detach(self, x: Rows) -> Rows:
+        """No gradient passes."""
+
+    def sqrt(self, x: Rows) -> Rows: ...
+
     def dot(self, x: Rows, y: Rows) -> Rows:
         """One column. `y` may be one row."""
 
@@ -193,5 +201,8 @@ class Ops(Protocol):
         """Gives each head its own q and k, side by side: the shared one plus the head's bias, with adjacent pairs
         turned by the sum along the path of π · step[head] · speeds[pair]."""
 
-    def pool(self, x: Rows, first: int, layout: Layout, incoming: Incoming) -> Mixed:
-        """The mean so far of a path's rows from depth `first` on, beside their largest values (at least 0)."""
+    def pool(self, x: Rows, counts: Ids, layout: Layout, incoming: Incoming) -> Mixed:
+        """The mean so far of a path's rows, beside their largest values (at least 0).
+
+        `counts` number the rows that are pooled, from 1. Those before them have 0 or less.
+        """

@@ -21,7 +21,7 @@ class NativeLayout:
     def __init__(self, plan: Plan) -> None:
         self.nodes = _native.Plan(plan.lengths, plan.links, plan.depths, plan.keep)
         self.positions = plan.positions
-        self.angles: dict[Rope, Floats] = {}
+        self.angles: dict[Rope, Floats] = plan.prepared.setdefault(NativeLayout, {})
 
 
 class NativeOps:
@@ -119,6 +119,15 @@ class NativeOps:
     def join(self, *parts: Floats) -> Floats:
         return np.concatenate(parts, axis=1)
 
+    def stack(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts)
+
+    def detach(self, x: Floats) -> Floats:
+        return x
+
+    def sqrt(self, x: Floats) -> Floats:
+        return np.sqrt(x)
+
     def dot(self, x: Floats, y: Floats) -> Floats:
         # Unlike a sum, a running sum has only one order.
         return np.multiply(x, y, dtype=np.float64).cumsum(axis=1)[:, -1:].astype(np.float32)
@@ -207,5 +216,5 @@ class NativeOps:
     ) -> Mixed:
         return self._cpu.turn(layout.nodes, incoming, q, k, *biases, step, speeds)
 
-    def pool(self, x: Floats, first: int, layout: NativeLayout, incoming: Incoming) -> Mixed:
-        return self._cpu.pool(layout.nodes, incoming, x, first)
+    def pool(self, x: Floats, counts: Ids, layout: NativeLayout, incoming: Incoming) -> Mixed:
+        return self._cpu.pool(layout.nodes, incoming, x, counts)

@@ -87,6 +87,7 @@ class PermuteRequest(Shape):
 
 class Answer(Shape):
     x_readout: str = Field(description="`base`, or the trained read-out that gave the answer.")
+    x_loops: int | None = Field(None, description="The loops that a looped adapter took.")
 
 
 class NoulAnswer(Answer):

@@ -1,20 +1,22 @@
-"""`--method head`: one pass over the states, then a linear head for each fixed question on their pooled rows."""
+"""`--method head`: one pass over the data, then a linear head for each fixed question on pooled rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
 
 import numpy as np
 
 from umbel.adapters.adapter import Adapter
 from umbel.adapters.readers import head_tensors
-from umbel.decisions.questions import Question
+from umbel.decisions.questions import Question, images_of
 from umbel.decisions.readers import Head
 from umbel.engine.engine import Branch, Job
 from umbel.engine.snapshot import START
-from umbel.errors import ModelError
+from umbel.errors import InputError, ModelError
 from umbel.model import Model
 from umbel.models.decoder import Decoder
-from umbel.models.views import Pooled
+from umbel.models.views import Pooled, question_counts
 from umbel.ops.interface import Floats
 from umbel.training.data import Dataset, Example, Say, at_line
 from umbel.training.evaluation import batches
@@ -23,11 +25,14 @@ from umbel.training.linear import Fit, Ridge
 from umbel.training.prediction import Prediction
 from umbel.training.progress import Progress
 from umbel.training.recipe import by_state
+from umbel.tree.ids import NO_IDS, Ids
+from umbel.tree.plan import Plan
 
 TAPS = 5
 DEEPEST_SHARE = 0.8  # the last layers serve the next token more than the text
 WORTH_DEPTH = 1.02  # a deeper, slower head must beat the loss by this factor
 FOREST_ROWS, FOREST_TOKENS = 128, 2048
+SAMPLE_STATES = 256
 
 
 def usual_depth(decoder: Decoder) -> int:
@@ -38,22 +43,57 @@ def taps_up_to(depth: int) -> tuple[int, ...]:
     return tuple(sorted({round(depth * step / (TAPS - 1)) for step in range(TAPS)}))
 
 
-def _pooled_rows(model: Model, taps: Sequence[int], examples: Sequence[Example], source: str, say: Say) -> Floats:
-    """[states, mean and largest, taps, width]"""
+def late_taps(decoder: Decoder) -> tuple[int, ...]:
+    """Only late in the model do a question's rows hold what the state says about it."""
+    return tuple(sorted({max(1, round(share * usual_depth(decoder))) for share in (0.75, 0.875, 1)}))
+
+
+def is_long(model: Model, data: Dataset, questions: Collection[Question]) -> bool:
+    """Whether the usual state is longer than all that heads would read of these questions."""
+    if any(map(images_of, questions)):
+        return False
+    return sum(len(model._decider.prompts.pooled(question)) for question in questions) < usual_tokens(model, data)
+
+
+def usual_tokens(model: Model, data: Dataset) -> float:
+    prompts, counts = model._decider.prompts, []
+    for example in data.examples[:SAMPLE_STATES]:
+        with at_line(data.source, example.line):
+            counts.append(len(prompts.stem(example.state)) - len(prompts.opening))
+    return median(counts)
+
+
+class BothPools(Pooled):
+    """Beside the state's pool, that of a question, so that one pass serves to choose between them."""
+
+    def __init__(self, decoder: Decoder, taps: Sequence[int], first: int) -> None:
+        super().__init__(decoder, taps, first)
+        self.view_name += " and from a question"
+
+    def pools(self, plan: Plan) -> list[Ids]:
+        return [*super().pools(plan), question_counts(plan)]
+
+
+def _pooled_rows(
+    model: Model, taps: Sequence[int], examples: Sequence[Example], asked: Sequence[Question], source: str, say: Say
+) -> Floats:
+    """[states, the state and then each of `asked`, mean and largest, taps, width]"""
     prompts, decoder = model._decider.prompts, model._engine.decoder
-    engine, states = model._engine.view(Pooled(decoder, taps, len(prompts.opening))), []
+    engine, states = model._engine.view((BothPools if asked else Pooled)(decoder, taps, len(prompts.opening))), []
+    ends = [NO_IDS, *map(prompts.pooled, asked)]
     for example in examples:
         with at_line(source, example.line):
-            engine.check(Job(stem := prompts.stem(example.state)))
+            model._engine.check(Job(stem := prompts.stem(example.state)))
         states.append(stem[len(prompts.opening) :])
     opening, sizes = engine.run([Job(prompts.opening, start=START)])[0].snapshot, [*map(len, states)]
-    features, progress = (
-        np.empty((len(states), 2, len(taps), decoder.width), np.float32),
-        Progress("reading", sum(sizes), say),
-    )
+    features = np.empty((len(states), len(ends), 2, len(taps), decoder.width), np.float32)
+    progress = Progress("reading", sum(sizes), say)
     for batch in batches(range(len(states)), sizes, FOREST_ROWS, FOREST_TOKENS):
-        (outcome,) = engine.run([Job(opening.ids, [Branch(states[index]) for index in batch], opening)])
-        features[batch] = np.concatenate(outcome.rows).reshape(len(batch), *features.shape[1:])
+        (outcome,) = engine.run(
+            [Job(opening.ids, [Branch(end, lead=states[i]) for i in batch for end in ends], opening)]
+        )
+        rows = np.concatenate(outcome.rows).reshape(len(batch), len(ends), -1, *features.shape[2:])
+        features[batch, 0], features[batch, 1:] = rows[:, 0, 0], rows[:, 1:, -1]
         progress.advance(sum(sizes[index] for index in batch))
     if not np.isfinite(features).all():
         raise ModelError("the model's rows are not finite; its weights may be damaged")
@@ -63,12 +103,13 @@ def _pooled_rows(model: Model, taps: Sequence[int], examples: Sequence[Example],
 def _fit_all(
     features: Floats, groups: list[list[Example]], questions: Mapping[str, Question]
 ) -> dict[str, tuple[list[int], Fit]]:
-    """For each question, the states that have its label, and its fit."""
+    """For each question, the states that have its label, and its fit. `features` are shared, or each question's own."""
     by_rows, fits = defaultdict(list), {}
-    for name in questions:
-        by_rows[tuple(i for i, group in enumerate(groups) if any(name in each.labels for each in group))].append(name)
-    for rows, names in by_rows.items():
-        ridge = Ridge(features[list(rows)])
+    for number, name in enumerate(questions):
+        rows = tuple(i for i, group in enumerate(groups) if any(name in each.labels for each in group))
+        by_rows[rows, number % features.shape[1]].append(name)
+    for (rows, column), names in by_rows.items():
+        ridge = Ridge(features[list(rows), column])
         for name in names:
             targets = [
                 np.mean([each.labels[name].target for each in groups[i] if name in each.labels], 0) for i in rows
@@ -79,34 +120,47 @@ def _fit_all(
 
 def fit_heads(model: Model, data: Dataset, say: Say) -> tuple[Adapter, list[Prediction]]:
     """Also returns each row's prediction by a head that has not seen its text."""
-    questions, groups, deepest = data.fixed_questions(), by_state(data.examples), usual_depth(model._engine.decoder)
+    questions, groups, decoder = data.fixed_questions(), by_state(data.examples), model._engine.decoder
     for name, question in questions.items():
         shares = np.sum([each.labels[name].target for each in data.examples if name in each.labels], 0)
         if unseen := [option for option, share in zip(option_names(question), shares, strict=True) if not share]:
             say(f"{name!r} has no row for {', '.join(map(repr, unseen))}, so its head cannot learn when that is right")
-    choices = sorted({taps_up_to(max(1, deepest * thirds // 3)) for thirds in (1, 2, 3)}, key=max)
-    every_tap = sorted({tap for taps in choices for tap in taps})
-    features = _pooled_rows(model, every_tap, [group[0] for group in groups], data.source, say)
+    depths = sorted({max(1, usual_depth(decoder) * thirds // 3) for thirds in (1, 2, 3)})
+    choices, asked = [(taps_up_to(depth), False) for depth in depths], list(questions.values())
+    if is_long(model, data, asked) and _all_fit(model, data, asked):
+        choices.append((late_taps(decoder), True))
+    every_tap = sorted({tap for taps, _ in choices for tap in taps})
+    features = _pooled_rows(model, every_tap, [group[0] for group in groups], asked * choices[-1][1], data.source, say)
 
-    def columns(taps: Sequence[int]) -> Floats:
-        return features[:, :, [every_tap.index(tap) for tap in taps]].reshape(len(features), -1)
+    def columns(taps: Sequence[int], of_questions: bool) -> Floats:
+        chosen = (features[:, 1:] if of_questions else features[:, :1])[:, :, :, [*map(every_tap.index, taps)]]
+        return chosen.reshape(*chosen.shape[:2], -1)
 
     trials = []
-    for taps in choices:
-        fits = _fit_all(columns(taps), groups, questions)
+    for taps, of_questions in choices:
+        fits = _fit_all(columns(taps, of_questions), groups, questions)
         loss = sum(fit.loss for _, fit in fits.values()) / sum(len(rows) for rows, _ in fits.values())
-        say(f"layers {', '.join(map(str, taps))}: held-out loss {loss:.4f}")
-        trials.append((loss, taps, fits))
-    _, taps, fits = next(trial for trial in trials if trial[0] <= WORTH_DEPTH * min(loss for loss, _, _ in trials))
+        say(f"layers {', '.join(map(str, taps))}{' of the questions' * of_questions}: held-out loss {loss:.4f}")
+        trials.append((loss, taps, of_questions, fits))
+    least = min(trial[0] for trial in trials)
+    _, taps, of_questions, fits = next(trial for trial in trials if trial[0] <= WORTH_DEPTH * least)
 
-    centre, heads, predictions = columns(taps).mean(0), [], []
+    centre, heads, predictions = columns(taps, of_questions).mean((0, 1)), [], []
     for name, (rows, fit) in fits.items():
         heads.append(
             Head(questions[name], fit.weight.astype(np.float32), (fit.bias + fit.weight @ centre).astype(np.float32))
         )
         for row, p in zip(rows, np.exp(fit.held_out).tolist(), strict=True):
             predictions += [Prediction(each, name, p) for each in groups[row] if name in each.labels]
-    base = *model._folder.origin, model._loaded.digest
-    return Adapter(
-        "", *base, readout="head", tensors=head_tensors(centre, heads), taps=taps, questions=questions
-    ), predictions
+    adapter = Adapter("", *model._folder.origin, model._loaded.digest, readout="head", taps=taps, questions=questions)
+    return replace(adapter, tensors=head_tensors(centre, heads), pools_questions=of_questions), predictions
+
+
+def _all_fit(model: Model, data: Dataset, asked: Sequence[Question]) -> bool:
+    """A state that fills the context leaves no room for a question, but can still have a head of its own."""
+    prompts = model._decider.prompts
+    room = model.context_length - max(len(prompts.pooled(question)) for question in asked)
+    try:
+        return all(len(prompts.stem(example.state)) <= room for example in data.examples)
+    except InputError:  # reading the rows will name its line
+        return False

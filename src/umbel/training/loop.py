@@ -15,7 +15,7 @@ from umbel.nn import TreeModule
 from umbel.training.calibration import Scored, calibrate
 from umbel.training.data import Say
 from umbel.training.evaluation import batches
-from umbel.training.objectives import Item, Objective, loss_of
+from umbel.training.objectives import Item, Objective
 from umbel.training.progress import Progress
 from umbel.training.resuming import Savepoint
 from umbel.training.team import Team
@@ -77,9 +77,8 @@ class Loop:
         self._optimiser.zero_grad()
         count, total = sum(len(item.example.labels) for item in batch), torch.zeros(1, device=self._team.device)
         for items in passes(self._team.share(batch)):
-            labels = [label for item in items for label in item.example.labels.values()]
             with self._numeric_mode():
-                loss = torch.stack([*map(loss_of, self._objective.logits(items), labels)]).sum() / count
+                loss = self._objective.loss(items) / count
             loss.backward()
             total += loss.detach()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._trained]

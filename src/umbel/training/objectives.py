@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +19,13 @@ from umbel.engine.engine import Branch, Job
 from umbel.models.decoder import Decoder
 from umbel.models.views import Pooled
 from umbel.nn import TreeModule
+from umbel.ops.interface import Floats
 from umbel.training.data import Example
 from umbel.training.labels import Label
 from umbel.tree.ids import NO_IDS, Ids
 
 ORDINAL_WEIGHT = 1.0
+SMOOTHING, DROPPED_TOKENS, DROPPED_FEATURES = 0.1, 0.1, 0.2  # heads would learn their few rows by heart
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class Item:
     questions: list[Question]
     asked: list[Any]  # the objective's own form of each labelled question
     tokens: int
+    noise: int | None = None  # seeds its dropout in one step, whichever process takes it
 
     def has_boxes(self) -> bool:
         return any(isinstance(question, Box) for question in self.questions)
@@ -39,6 +43,7 @@ class Item:
 
 class Objective(Protocol):
     decoder: Decoder
+    smoothing: float = 0  # the share of each label that is spread over all options
 
     def ask(self, question: Question) -> Any: ...
 
@@ -47,21 +52,31 @@ class Objective(Protocol):
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
         """Of each label of each item."""
 
+    def loss(self, items: Sequence[Item]) -> Tensor:
+        """Summed over their labels."""
+        return torch.stack(
+            [loss_of(*pair, self.smoothing) for pair in zip(self.logits(items), labels_of(items), strict=True)]
+        ).sum()
+
     def completed(self, adapter: Adapter) -> Adapter:
         return adapter
+
+
+def labels_of(items: Sequence[Item]) -> list[Label]:
+    return [label for item in items for label in item.example.labels.values()]
 
 
 def job_of(objective: Objective, stem: Ids, asked: Sequence[Any]) -> Job:
     return Job(stem, [branch for each in asked for branch in objective.branches(each)])
 
 
-def loss_of(logits: Tensor, label: Label) -> Tensor:
+def loss_of(logits: Tensor, label: Label, smoothing: float = 0) -> Tensor:
     """Cross-entropy; for a score also the squared distance of the cumulative shares, which grows with the miss."""
     target, log_p = torch.tensor(label.target, device=logits.device), logits.float().log_softmax(0)
     loss = -(target * log_p).sum()
     if isinstance(label.question, Score):
         loss = loss + ORDINAL_WEIGHT * (log_p.exp() - target).cumsum(0).square().sum()
-    return loss
+    return (1 - smoothing) * loss - smoothing * log_p.mean()
 
 
 class LabelObjective(Objective):
@@ -76,6 +91,10 @@ class LabelObjective(Objective):
 
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
         rows = self._module._rows(self.decoder, [job_of(self, item.stem, item.asked) for item in items])
+        return self.read(rows, items)
+
+    def read(self, rows: Tensor, items: Sequence[Item]) -> list[Tensor]:
+        """From one row for each branch."""
         readouts: list[Readout] = [readout for item in items for readout in item.asked]
         tokens = sorted({0, *(token for readout in readouts for _, ways in readout.forks for token in ways)})
         column = {token: place for place, token in enumerate(tokens)}
@@ -120,39 +139,76 @@ class PointingObjective(Objective):
         return [column[:, 0] for column in found]
 
 
-class HeadObjective(Objective):
-    """Linear heads on pooled rows, which `standardise` first brings to a common scale."""
+class Asked(NamedTuple):
+    head: int
+    prompt: Ids
 
-    def __init__(self, module: TreeModule, decoder: Pooled, questions: Mapping[str, Question]) -> None:
-        self._module, self._taps, self._questions, self.decoder = module, decoder.taps, questions, decoder
+
+class HeadObjective(Objective):
+    """Linear heads on pooled rows, which `standardise` first brings to a common scale.
+
+    With `any_noul`, one more head answers the nouls that are not among `questions`.
+    """
+
+    smoothing = SMOOTHING
+
+    def __init__(
+        self, module: TreeModule, decoder: Pooled, questions: Mapping[str, Question], any_noul: bool = False
+    ) -> None:
+        self._module, self._pooled, self._questions, self.decoder = module, decoder, questions, decoder
+        self._heads: list[Question | None] = [*questions.values(), *[None] * any_noul]
         self._numbers = {wording(question): number for number, question in enumerate(questions.values())}
-        self._counts = [len(option_keys(question)) for question in questions.values()]
+        self._counts = [len(option_keys(question)) if question else 2 for question in self._heads]
         self.linear = torch.nn.Linear(decoder.features, sum(self._counts), device=module._ops.device)
         for parameter in self.linear.parameters():
             torch.nn.init.zeros_(parameter)
 
-    def ask(self, question: Question) -> int:
-        return self._numbers[wording(question)]
+    def ask(self, question: Question) -> Asked:
+        prompt = self._module._model._decider.prompts.pooled(question) if self._pooled.first is None else NO_IDS
+        return Asked(self._numbers.get(wording(question), len(self._numbers)), prompt)
 
-    def branches(self, asked: int) -> list[Branch]:
-        return []
+    def branches(self, asked: Asked) -> list[Branch]:
+        return [Branch(asked.prompt)]
 
     def features(self, items: Sequence[Item]) -> Tensor:
-        return self._module._rows(self.decoder, [Job(item.stem) for item in items])
+        """A row for each label."""
+        return self._module._rows(self.decoder, [job_of(self, self._thinned(item), item.asked) for item in items])
 
-    def standardise(self, sample: Tensor) -> None:
-        spread = sample.std(0)
-        self._centre, self._scale = sample.mean(0), 1 / (spread + 0.1 * spread.mean() + 1e-12)
+    def _thinned(self, item: Item) -> Ids:
+        """Without a few of its words. A question may hang on any one of them, so only a state's pool gets this."""
+        if item.noise is None or self._pooled.first is None:
+            return item.stem
+        kept = (np.random.default_rng(item.noise).random(len(item.stem)) >= DROPPED_TOKENS) | (item.stem < 0)
+        kept[: self._pooled.first] = True
+        return item.stem[kept] if kept.sum() > self._pooled.first else item.stem
+
+    def standardise(self, sample: Tensor, items: Sequence[Item]) -> None:
+        heads = torch.tensor([asked.head for item in items for asked in item.asked], device=sample.device)
+        own = (sample[heads == head] for head in range(len(self._heads)))
+        self._centres = torch.stack([(rows if len(rows) > 1 else sample).mean(0) for rows in own])
+        spread = (sample - self._centres[heads]).std(0)
+        self._scale = 1 / (spread + 0.1 * spread.mean() + 1e-12)
 
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
-        rows = self.linear((self.features(items) - self._centre) * self._scale).float()
-        by_head = [row.split(self._counts) for row in rows]
-        return [own[number] for item, own in zip(items, by_head, strict=True) for number in item.asked]
+        heads = [asked.head for item in items for asked in item.asked]
+        features = (self.features(items) - self._centres[heads]) * self._scale
+        masks = [_dropout(item.noise, len(item.asked), features.shape[1]) for item in items]
+        rows = self.linear(features * self._module._ops.from_numpy(np.concatenate(masks))).float()
+        return [row.split(self._counts)[head] for row, head in zip(rows, heads, strict=True)]
 
     def completed(self, adapter: Adapter) -> Adapter:
         weights, biases = (self.linear.weight * self._scale).split(self._counts), self.linear.bias.split(self._counts)
-        numpy, parts = self._module._ops.to_numpy, zip(self._questions.values(), weights, biases, strict=True)
-        heads = [Head(question, numpy(weight), numpy(bias)) for question, weight, bias in parts]
-        return replace(
-            adapter, tensors=head_tensors(numpy(self._centre), heads), taps=self._taps, questions=self._questions
-        )
+        numpy, centre = self._module._ops.to_numpy, self._centres.mean(0)
+        heads = [
+            Head(question, numpy(weight), numpy(bias + weight @ (centre - own)))
+            for question, weight, bias, own in zip(self._heads, weights, biases, self._centres, strict=True)
+        ]
+        tensors, taps, of_questions = head_tensors(numpy(centre), heads), self._pooled.taps, self._pooled.first is None
+        return replace(adapter, tensors=tensors, taps=taps, questions=self._questions, pools_questions=of_questions)
+
+
+def _dropout(noise: int | None, rows: int, width: int) -> Floats:
+    if noise is None:
+        return np.ones((rows, width), np.float32)
+    kept = np.random.default_rng([noise, 1]).random((rows, width), np.float32) >= DROPPED_FEATURES
+    return kept.astype(np.float32) / np.float32(1 - DROPPED_FEATURES)

@@ -27,6 +27,10 @@ class Recipe:
     checkpointing: bool | None = None
     autocast: bool = False
     seed: int = 0
+    loops: int | None = None
+    block: tuple[int, int] | None = None
+    supervise: str = "every"
+    halting: bool = False
 
 
 def by_state(examples: list[Example]) -> list[list[Example]]:

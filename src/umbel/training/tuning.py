@@ -3,27 +3,28 @@
 import hashlib
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from umbel.adapters.adapter import Adapter
-from umbel.decisions.questions import wording
-from umbel.errors import ModelError
+from umbel.decisions.questions import Noul, Question, images_of, wording
+from umbel.errors import InputError, ModelError
 from umbel.model import Model
 from umbel.models.views import Pooled
-from umbel.nn import TreeModule
+from umbel.nn import LoopedModule, TreeModule
 from umbel.training.boxes import as_corners, from_corners
 from umbel.training.calibration import calibrate, calibrated
 from umbel.training.data import Dataset, Say, at_line
 from umbel.training.evaluation import batches
-from umbel.training.heads import taps_up_to, usual_depth
+from umbel.training.heads import is_long, late_taps, taps_up_to, usual_depth
 from umbel.training.loop import Loop, keep_freed_memory, passes
+from umbel.training.looped import LoopObjective
 from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective, job_of
 from umbel.training.prediction import Prediction
 from umbel.training.recipe import LEAST_STATES, Recipe, by_state
@@ -33,42 +34,54 @@ from umbel.training.team import Team, joined
 RATES = {"lora": 1e-4, "full": 2e-5}
 FASTER = 5  # for a new read-out, and the weights under a head; label logits swing wildly at such a rate
 HEAD_RATE = 0.5  # over the number of features
+BRIDGE_RATE = 1e-4  # a whole matrix moves a row much further than a LoRA does
 BATCH_STATES, BATCH_TOKENS = 16, 2048
-MOST_EPOCHS, USUAL_TOKENS = 3, 150_000  # by default, as many epochs as fit in these tokens, and at least one
+LEAST_EPOCHS, MOST_EPOCHS, USUAL_TOKENS = 2, 8, 300_000  # by default, as many epochs as fit in these tokens
 LEAST_CHECKS = 4
 MOST_HELD_OUT = 2000  # states
 SAMPLE_STATES, SAMPLE_TOKENS = 256, 16384  # from which a head learns its features' scale
 ACTIVATION_BYTES, ROWS_PER_LAYER = 4 << 30, 24  # checkpointing starts above this estimate
 
 
-def choose_readout(model: Model, data: Dataset) -> str:
-    """Heads if every question is fixed, and reading the questions would be most of the work; else label logits."""
-    if data.has_boxes():
-        return "pointer"
-    prompts, fixed = model._decider.prompts, data.fixed_questions()
-    counts = [len(by_state([example for example in data.examples if name in example.labels])) for name in fixed]
-    if len({*map(wording, fixed.values())}) < len(data.ids()) or min(counts) < LEAST_STATES:
-        return "labels"
-    states = []
-    for example in data.examples[:SAMPLE_STATES]:
-        with at_line(data.source, example.line):
-            states.append(len(prompts.stem(example.state)) - len(prompts.opening))
-    return (
-        "head"
-        if max(len(prompts.readout(question).prompt) for question in fixed.values()) > median(states)
-        else "labels"
-    )
+def _head_questions(data: Dataset) -> tuple[dict[str, Question], bool] | None:
+    """Those that get a head of their own, and whether the rest share one. None if heads cannot answer them all."""
+    fixed = data.fixed_questions()
+    counts = Counter(map(wording, fixed.values()))
+    own = {
+        name: question
+        for name, question in fixed.items()
+        if counts[wording(question)] == 1
+        and len(by_state([each for each in data.examples if name in each.labels])) >= LEAST_STATES
+    }
+    rest = [label.question for each in data.examples for name, label in each.labels.items() if name not in own]
+    plain = all(isinstance(question, Noul) and not images_of(question) for question in rest)
+    return (own, bool(rest)) if plain and not (rest and any(map(images_of, own.values()))) else None
+
+
+def choose_readout(data: Dataset) -> str:
+    """Heads learn most from few rows. Options that vary by row need label logits."""
+    return "pointer" if data.has_boxes() else "head" if _head_questions(data) else "labels"
 
 
 def build_objective(module: TreeModule, data: Dataset, recipe: Recipe) -> tuple[Objective, dict[Tensor, float]]:
     """Also returns each trained parameter's learning rate."""
     prompts, readout = module._model._decider.prompts, str(recipe.readout)
     objective: Objective
+    if isinstance(module, LoopedModule):
+        rate = recipe.learning_rate or RATES[recipe.method] * (FASTER if recipe.method == "lora" else 1)
+        slowed = {name: min(rate, BRIDGE_RATE) if ".bridge." in name else rate for name, _ in module.named_parameters()}
+        objective = LoopObjective(module, prompts, recipe.supervise == "every")
+        return objective, {p: slowed[name] for name, p in module.named_parameters() if p.requires_grad}
     if readout == "pointer":
         module.add_pointer(seed=recipe.seed)
     if readout == "head":
-        pooled = Pooled(module._decoder, taps_up_to(usual_depth(module._decoder)), len(prompts.opening))
-        objective = HeadObjective(module, pooled, data.fixed_questions())
+        if not (heads := _head_questions(data)):
+            raise InputError(f"{data.source}: heads answer fixed questions and nouls only; use --readout labels")
+        if heads[1] or is_long(module._model, data, heads[0].values()):
+            pooled = Pooled(module._decoder, late_taps(module._decoder), None)
+        else:
+            pooled = Pooled(module._decoder, taps_up_to(usual_depth(module._decoder)), len(prompts.opening))
+        objective = HeadObjective(module, pooled, *heads)
     else:
         objective = (
             LabelObjective(module, prompts) if readout == "labels" else PointingObjective(module, prompts, readout)
@@ -98,7 +111,7 @@ def build_items(model: Model, objective: Objective, data: Dataset) -> list[Item]
                 asked.append(known[key])
             model._engine.check(job_of(objective, stem, asked))
             corners = as_corners(example, stem)
-        tokens = len(stem) - len(prompts.opening) + sum(len(getattr(each, "prompt", ())) for each in asked)
+        tokens = len(stem) - len(prompts.opening) + sum(len(each.prompt) for each in asked)
         items.append(Item(corners, stem, [label.question for label in example.labels.values()], asked, max(1, tokens)))
     return items
 
@@ -117,7 +130,7 @@ def _schedule(items: list[Item], epochs: int, recipe: Recipe) -> list[list[Item]
     draw, steps = random.Random(recipe.seed), list[list[Item]]()
     limits = (recipe.batch_states, math.inf) if recipe.batch_states else (BATCH_STATES, BATCH_TOKENS)
     for _ in range(epochs):
-        order = draw.sample(items, len(items))
+        order = [replace(item, noise=draw.getrandbits(62)) for item in draw.sample(items, len(items))]
         steps += batches(order, [item.tokens for item in order], *limits)
     return steps
 
@@ -130,6 +143,21 @@ def _signature(model: Model, items: Sequence[Item], recipe: Recipe) -> str:
     return digest.hexdigest()
 
 
+def _module(model: Model, recipe: Recipe) -> TreeModule:
+    if recipe.loops is None:
+        return TreeModule(model)
+    trainable, halting = "lora" if recipe.method == "lora" else "all", "mlp" if recipe.halting else None
+    return LoopedModule(
+        model,
+        recipe.loops,
+        block=recipe.block,
+        trainable=trainable,
+        halting=halting,
+        rank=recipe.rank,
+        seed=recipe.seed,
+    )
+
+
 def tune(
     model: Model,
     data: Dataset,
@@ -140,11 +168,11 @@ def tune(
 ) -> None:
     """The leading process passes the adapter and its held-out predictions to `finish`."""
     keep_freed_memory()
-    module = TreeModule(model)
+    module = _module(model, recipe)
     objective, rates = build_objective(module, data, recipe)
     items = build_items(model, objective, data)
     training, held_out = _split(items, recipe)
-    epochs = recipe.epochs or min(MOST_EPOCHS, max(1, USUAL_TOKENS // sum(item.tokens for item in training)))
+    epochs = recipe.epochs or min(MOST_EPOCHS, max(LEAST_EPOCHS, USUAL_TOKENS // sum(item.tokens for item in training)))
     schedule, decoder = _schedule(training, epochs, recipe), objective.decoder
     largest = max(sum(item.tokens for item in own) for batch in schedule for own in passes(batch))
     estimate = 4 * largest * len(decoder.blocks) * decoder.width * ROWS_PER_LAYER
@@ -174,7 +202,8 @@ def tune(
 
 def _standardise(objective: HeadObjective, training: list[Item], team: Team) -> None:
     sample = next(batches(training, [item.tokens for item in training], SAMPLE_STATES, SAMPLE_TOKENS))
+    chosen = training[: max(8, len(sample))]
     with torch.no_grad():
-        features = torch.cat([objective.features(own) for own in passes(training[: max(8, len(sample))])])
+        features = torch.cat([objective.features(own) for own in passes(chosen)])
     team.follow_leader([features])
-    objective.standardise(features)
+    objective.standardise(features, chosen)

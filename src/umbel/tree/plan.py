@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from umbel.tree.forest import Node, depth_first
-from umbel.tree.ids import Ids
+from umbel.tree.ids import NO_IDS, Ids, join
 from umbel.tree.pictures import positions_of
 
 
@@ -31,10 +31,18 @@ class Plan:
     keep: tuple[bool, ...]  # whose states leave the pass
     positions: Ids  # of each row, for RoPE: one axis, or three
     seen: Seen | None = None
+    ids: Ids = field(default_factory=lambda: NO_IDS)
+    prepared: dict[Any, Any] = field(default_factory=dict, init=False)  # by back ends, for all who run this plan
 
     @property
     def starts(self) -> list[int]:
         return list(accumulate(self.lengths[:-1], initial=0))
+
+    @property
+    def row_depths(self) -> Ids:
+        return join(
+            *(np.arange(depth, depth + length) for depth, length in zip(self.depths, self.lengths, strict=True))
+        )
 
 
 def plan_pass(nodes: Sequence[Node]) -> tuple[Plan, list[Node]]:
@@ -54,6 +62,7 @@ def plan_pass(nodes: Sequence[Node]) -> tuple[Plan, list[Node]]:
         depths=tuple(node.depth for node in nodes),
         keep=tuple(node.keep or any(child not in inside for child in node.children.values()) for node in nodes),
         positions=np.concatenate(positions, axis=-1),
+        ids=join(*(node.tokens for node in nodes)),
     )
     return plan, list(origins)
 

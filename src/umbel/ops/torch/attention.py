@@ -110,12 +110,22 @@ class TiledAttention(torch.autograd.Function):
         return None, None, None, by_query, *by_source
 
 
+def _together(layout: TorchLayout, runs: list[Tensor]) -> Tensor:
+    """With gradients it is kept for the plan's next loop; the runs are kept too, so that their ids stay theirs."""
+    if not torch.is_grad_enabled():
+        return torch.cat(runs)
+    return layout.once(tuple(map(id, runs)), lambda: (torch.cat(runs), runs))[0]
+
+
 def tree_attention(
     q: Tensor, kv: Tensor, layout: TorchLayout, incoming: Incoming, head_dim: int, scale: float, window: int
 ) -> Mixed:
     plan, device = layout.plan, q.device.type
     entering = [cast(KeyValues, state or KeyValues()) for state in incoming]
-    runs, sources = number_runs([state.runs for state in entering])
+    runs, tensors = number_runs([state.runs for state in entering])
+    sources = [
+        tensors[own[0]] if len(own) == 1 else _together(layout, [tensors[run] for run in own]) for own in runs.sources
+    ]
     tiles = layout.once((runs, window), lambda: lay_tiles(plan, runs, window, q.device))
     layout.counters.blocks += len(tiles)
     narrow = torch.is_autocast_enabled(device) and (device != "cpu" or max(plan.lengths) > LONG_RUN)

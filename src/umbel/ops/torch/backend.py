@@ -157,6 +157,15 @@ class TorchOps:
     def join(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)
 
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
+    def detach(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return x.sqrt()
+
     def add(self, x: Tensor, y: Tensor | float) -> Tensor:
         return x + y
 
@@ -264,11 +273,5 @@ class TorchOps:
 
         return torch.cat([rotate(q, biases[0]), rotate(k, biases[1])], 1), states
 
-    def pool(self, x: Tensor, first: int, layout: TorchLayout, incoming: Incoming) -> Mixed:
-        plan = layout.plan
-        depths = [
-            depth
-            for start, length in zip(plan.depths, plan.lengths, strict=True)
-            for depth in range(start, start + length)
-        ]
-        return recurrent.pool(x, torch.tensor(depths, device=x.device)[:, None] + 1 - first, layout, incoming)
+    def pool(self, x: Tensor, counts: Ids, layout: TorchLayout, incoming: Incoming) -> Mixed:
+        return recurrent.pool(x, torch.tensor(counts, device=x.device)[:, None], layout, incoming)

@@ -22,11 +22,11 @@ class Counters:
 
 
 class TorchLayout:
-    """It belongs to one pass, and all its layers share what is built from it."""
+    """All layers and loops that run one plan share what is built from it."""
 
     def __init__(self, plan: Plan, counters: Counters) -> None:
         self.plan, self.counters = plan, counters
-        self._built: dict[Hashable, Any] = {}
+        self._built = plan.prepared
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key in self._built:

@@ -1,6 +1,5 @@
 """Which packed rows see which keys, as rectangles. Only a rectangle on an edge of the tree needs a mask."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,8 +16,15 @@ TILE_ROWS, TILE_KEYS = 256, 2048
 FEW_ROWS = 64  # on a CPU, for a pass of short paths, in which most of a large tile would be masked
 HIDDEN = -1e30  # finite, so that a row with no key in a tile gets weight 0 there and no NaN
 
-# For each state that enters the pass, its runs of keys: which source each is, and its length.
-Runs = tuple[tuple[tuple[int, int], ...], ...]
+SHORT_SOURCE, FEW_SOURCES = 256, 4
+
+
+class Runs(NamedTuple):
+    """The runs of keys that enter a pass, by number."""
+
+    lengths: tuple[int, ...]
+    held: tuple[tuple[int, ...], ...]  # by each state, in the order of its path
+    sources: tuple[tuple[int, ...], ...]  # those that are read as one tensor
 
 
 class Tile(NamedTuple):
@@ -52,12 +58,20 @@ def lay_tiles(plan: Plan, runs: Runs, window: int, device: torch.device) -> list
         if link >= 0:
             ends[link] = max(ends[link], ends[node])
     reach, origin = np.repeat(ends, plan.lengths), np.repeat(origins, plan.lengths)
-    depth = np.concatenate([np.arange(d, d + n) for d, n in zip(plan.depths, plan.lengths, strict=True)])
+    depth = plan.row_depths
     oldest = depth - window if window else np.full_like(depth, -1)
-    holders = defaultdict(list)
-    for number, own in enumerate(runs):
-        for (source, length), end in zip(own, accumulate(length for _, length in own), strict=True):
-            holders[source, end - length, length].append(number)
+    holds, starts = np.zeros((len(runs.held), len(runs.lengths)), bool), [0] * len(runs.lengths)
+    for state, own in enumerate(runs.held):
+        holds[state, list(own)] = True
+        for run, start in zip(own, accumulate((runs.lengths[run] for run in own), initial=0), strict=False):
+            starts[run] = start
+    sources = [
+        (
+            np.repeat(own, [runs.lengths[run] for run in own]),
+            np.concatenate([starts[run] + np.arange(runs.lengths[run]) for run in own]),
+        )
+        for own in runs.sources
+    ]
 
     tiles: list[Tile] = []
     height = FEW_ROWS if device.type == "cpu" and depth.max() < 2 * TILE_ROWS else TILE_ROWS
@@ -66,15 +80,21 @@ def lay_tiles(plan: Plan, runs: Runs, window: int, device: torch.device) -> list
         for keys in (*_stretches(np.flatnonzero(reach[:first] > first)), rows):
             visible = (keys <= rows[:, None]) & (rows[:, None] < reach[keys]) & (depth[keys] > oldest[rows, None])
             tiles += _tiles(first, 0, int(keys[0]), visible, device)
-        for (source, start, length), numbers in holders.items():
-            for keys in _stretches(np.arange(length)):
-                visible = np.isin(origin[rows], numbers)[:, None] & (start + keys > oldest[rows, None])
-                tiles += _tiles(first, source, int(keys[0]), visible, device)
+        held = holds[origin[rows]]
+        for source, (run, key_depth) in enumerate(sources, 1):
+            for keys in _stretches(np.arange(len(run))):
+                tiles += _tiles(
+                    first, source, int(keys[0]), held[:, run[keys]] & (key_depth[keys] > oldest[rows, None]), device
+                )
     return tiles
 
 
 def number_runs(states: Sequence[tuple[Tensor, ...]]) -> tuple[Runs, list[Tensor]]:
-    """A run that several states hold is one source. Numbers start at 1."""
-    sources = {id(run): run for runs in states for run in runs}
-    numbers = {key: number for number, key in enumerate(sources, 1)}
-    return tuple(tuple((numbers[id(run)], len(run)) for run in runs) for runs in states), list(sources.values())
+    """A run that several states hold counts once. Many short ones become one source, or each would cost a call."""
+    tensors = {id(run): run for runs in states for run in runs}
+    numbers, lengths = {key: number for number, key in enumerate(tensors)}, tuple(map(len, tensors.values()))
+    short = tuple(number for number, length in enumerate(lengths) if length < SHORT_SOURCE)
+    together = [short] if len(short) > FEW_SOURCES else []
+    alone = [(number,) for number, length in enumerate(lengths) if not together or length >= SHORT_SOURCE]
+    held = tuple(tuple(numbers[id(run)] for run in runs) for runs in states)
+    return Runs(lengths, held, (*alone, *together)), list(tensors.values())

@@ -1,4 +1,4 @@
-"""A model as a torch module, for people with their own loss. Needs the `torch` extra."""
+"""`TreeModule`"""
 
 import math
 import os
@@ -19,6 +19,7 @@ from umbel.engine.engine import Branch, Job
 from umbel.engine.features import Packer
 from umbel.errors import InputError, UnsupportedError
 from umbel.model import Model
+from umbel.models import halting
 from umbel.models.changes import Changes
 from umbel.models.decoder import Decoder
 from umbel.models.scorers import Pointer, Scorer, make_scorer
@@ -28,11 +29,10 @@ from umbel.tree.forest import Node, depth_first
 from umbel.tree.ids import Ids
 from umbel.tree.pictures import positions_of
 
-__all__ = ["TreeModule"]
-
 # The blocks' projections. Not experts, which few tokens reach; nor Mamba-2's `out_proj`, which peft refuses.
 LORA_TARGETS = r"(?!.*\.experts\.|backbone\..*out_proj).*\.layers\.(\d+)\..*(_proj(_\w+)?|\.w\d)"
 POINTER_WIDTH = 256
+ADDED = ("pointer.", halting.PREFIX)  # parameters that are no part of the checkpoint
 
 
 class TreeModule(torch.nn.Module):
@@ -60,15 +60,20 @@ class TreeModule(torch.nn.Module):
 
     def add_lora(self, rank: int = 16, alpha: float | None = None, *, layers: int | None = None, seed: int = 0) -> None:
         """Freezes the model, and adds a LoRA to each projection of the first `layers`. `alpha` defaults to 2 · rank."""
+        self._add_lora(rank, alpha, range(len(self._decoder.blocks) if layers is None else layers), seed)
+
+    def _add_lora(
+        self, rank: int, alpha: float | None, layers: range, seed: int, endings: tuple[str, ...] = ("",)
+    ) -> None:
         rank, draw = whole_number("rank", rank, 1, 1024), np.random.default_rng(whole_number("seed", seed, 0))
         scale = 2.0 if alpha is None else real_number("alpha", alpha, 1e-6, 1e6) / rank
         if any(matrix.lora for matrix in self._ops.matrices.values()):
             raise InputError("this model already has a LoRA")
         for name, parameter in self._ops.parameters.items():
-            parameter.requires_grad_(name.startswith("pointer."))
+            parameter.requires_grad_(name.startswith(ADDED))
         for name, matrix in self._ops.matrices.items():
             found, stored = re.fullmatch(LORA_TARGETS, name), f"{name}.weight" in self._model._loaded.stored_names
-            if found and stored and (layers is None or int(found[1]) < layers):
+            if found and stored and int(found[1]) in layers and name.endswith(endings):
                 outputs, inputs = matrix.weight.shape
                 a = self._ops.parameter(
                     f"{name}.lora_A.weight", draw.uniform(-1, 1, (rank, inputs)) / math.sqrt(inputs)
@@ -135,20 +140,23 @@ class TreeModule(torch.nn.Module):
             raise InputError("this model was loaded with an adapter, which a second one would leave out; load its base")
         numpy, changes = self._ops.to_numpy, Changes()
         weights = {name: numpy(tensor) for name, tensor in self._ops.parameters.items()}
-        pointer = {
-            name.removeprefix("pointer."): weights.pop(name) for name in list(weights) if name.startswith("pointer.")
-        }
+        pointer, loop = (
+            {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
+            for prefix in ADDED
+        )
         for name, matrix in self._ops.matrices.items():
             if matrix.lora:
                 changes.low_rank[f"{name}.weight"] = numpy(matrix.lora[0]), numpy(matrix.lora[1]), matrix.lora[2]
         if not changes.low_rank:
             changes.replacements = weights
         elif any(
-            p.requires_grad and name.split(".")[0] != "pointer" and ".lora_" not in name
+            p.requires_grad and not name.startswith(ADDED) and ".lora_" not in name
             for name, p in self._ops.parameters.items()
         ):
             raise InputError("other weights are being trained beside the LoRA, and its files cannot hold them")
-        return Adapter("", *self._model._folder.origin, self._model._loaded.digest, changes, readout, pointer)
+        return Adapter(
+            "", *self._model._folder.origin, self._model._loaded.digest, changes, readout, pointer, loop_tensors=loop
+        )
 
     def _some_logits(self, rows: Tensor, tokens: list[int]) -> Tensor:
         head, after_head = self._decoder.head, self._decoder.after_head
