@@ -10,7 +10,8 @@ import random
 import string
 import sys
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -24,6 +25,7 @@ import umbel
 from umbel.nn import LoopedModule
 
 TEST_TABLES = 200  # for each depth
+FEWEST_RULES, MOSTLY = 3, 0.85
 SHAPE = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -54,14 +56,24 @@ class Puzzle:
         return path[1:]
 
 
-def puzzles(letters: str, depths: range, split: str, seed: int) -> Iterator[Puzzle]:
+def draw_puzzle(draw: random.Random, letters: Sequence[str], steps: int, split: str) -> Puzzle:
     """The start's path has no letter twice. A table's own content decides its split, so none is in both."""
-    draw = random.Random(f"{split} {seed} {depths}")
     while True:
-        path = draw.sample(letters, (steps := draw.choice(depths)) + 1)
+        path = draw.sample(letters, steps + 1)
         rules = {letter: draw.choice(letters) for letter in letters} | dict(pairwise(path))
-        if ("train", "test")[sum(map(ord, rules.values())) % 4 == 0] == split:
-            yield Puzzle({letter: rules[letter] for letter in draw.sample(letters, len(letters))}, path[0], steps)
+        if ("train", "test")[zlib.crc32(repr(sorted(rules.items())).encode()) % 4 == 0] == split:
+            return Puzzle({letter: rules[letter] for letter in draw.sample(letters, len(letters))}, path[0], steps)
+
+
+def training_batch(draw: random.Random, options: argparse.Namespace, size: int) -> list[Puzzle]:
+    """Tables of `size` rules, as many as make up --tables whole ones. Further starts share a table's tokens."""
+    batch, deepest = [], min(options.depth, size - 1)
+    for _ in range(options.tables * len(options.letters) // size):
+        letters = draw.sample(options.letters, size)
+        batch.append(puzzle := draw_puzzle(draw, letters, draw.randint(1, deepest), "train"))
+        others = draw.sample(letters, (options.starts - 1) * size // len(options.letters))
+        batch += [replace(puzzle, start=letter, steps=draw.randint(1, deepest)) for letter in others]
+    return batch
 
 
 def write_base(folder: Path, letters: str, seed: int) -> Path:
@@ -103,18 +115,18 @@ class Task:
         return hops[-1:] if loops == 1 else hops + [-1] * (loops - len(hops))
 
 
-def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path) -> float:
+def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path, sizes: list[int]) -> float:
+    """Looking a letter up is far easier to learn among few, so tables grow whenever the first hop is mostly right.
+
+    The looped run fills `sizes` with each step's, and the control follows them.
+    """
     start, model = time.monotonic(), umbel.load(base, device=options.device, threads=options.threads)
-    halting, depths = options.halting if loops > 1 else None, range(1, options.depth + 1)
+    halting = options.halting if loops > 1 else None
     trainable, block = ("block", None) if options.base else ("all", (1, 2))
     module = LoopedModule(
         model, loops, block=block, trainable=trainable, halting=halting, classes=len(options.letters), seed=options.seed
     ).train()
-    task, source, draw = (
-        Task(model, options.letters, halting),
-        puzzles(options.letters, depths, "train", options.seed),
-        random.Random(options.seed),
-    )
+    task, draw = Task(model, options.letters, halting), random.Random(options.seed)
     rate = options.learning_rate or (2e-5 if options.base else 3e-3)
     groups = [
         {
@@ -127,11 +139,16 @@ def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path) 
     shape: Callable[[int], float] = lambda step: min((step + 1) / 50, 1, 2 * (1 - step / options.steps))  # noqa: E731
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, shape)
     for step in range(options.steps):
-        batch = []
-        for puzzle in (next(source) for _ in range(options.tables)):  # further starts share the table's tokens
-            others = draw.sample(options.letters, options.starts - 1)
-            batch += [puzzle, *(replace(puzzle, start=letter, steps=draw.choice(depths)) for letter in others)]
-        loss = module(**task.inputs(batch)).loss([task.labels(puzzle, loops) for puzzle in batch], balanced=True)
+        batch = training_batch(draw, options, sizes[step])
+        count = min(loops, sizes[step] - 1)
+        found, labels = (
+            module(loops=count, **task.inputs(batch)),
+            torch.tensor([task.labels(puzzle, count) for puzzle in batch]),
+        )
+        if len(sizes) == step + 1:
+            is_easy = (found.margins(labels)[:, 0] > 0).float().mean() > MOSTLY or step > options.steps // 2
+            sizes.append(min(len(options.letters), sizes[-1] + bool(is_easy)))
+        loss = found.loss(labels, balanced=True)
         optimiser.zero_grad()
         loss.backward()
         module.clip_gradients()
@@ -139,7 +156,7 @@ def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path) 
         schedule.step()
         if (step + 1) % 100 == 0:
             print(
-                f"{loops} loop(s), step {step + 1}: loss {loss.item():.3f}, {time.monotonic() - start:.0f} s",
+                f"{loops} loop(s), step {step + 1}, {sizes[step]} rules: loss {loss.item():.3f}, {time.monotonic() - start:.0f} s",
                 file=sys.stderr,
             )
     module.eval().save(out)
@@ -153,8 +170,8 @@ def test(options: argparse.Namespace) -> list[dict[str, float]]:
     )
     task, plain, rows = Task(looped, options.letters, options.halting), Task(control, options.letters, None), []
     for depth in range(1, len(options.letters)):
-        source = puzzles(options.letters, range(depth, depth + 1), "test", options.seed)
-        batch = [next(source) for _ in range(options.tests)]
+        draw = random.Random(depth)
+        batch = [draw_puzzle(draw, options.letters, depth, "test") for _ in range(options.tests)]
         right = [options.letters.index(puzzle.hops()[-1]) for puzzle in batch]
         runs = {
             "looped": looped.loop(loops=depth, halt=False, **task.inputs(batch)),
@@ -198,19 +215,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--letters", default=string.ascii_uppercase, help="the alphabet")
     parser.add_argument("--depth", type=int, default=8, help="the deepest that is trained")
     parser.add_argument("--steps", type=int, default=1200)
-    parser.add_argument("--tables", type=int, default=8, help="in a step")
-    parser.add_argument("--starts", type=int, default=8, help="on each table")
+    parser.add_argument("--tables", type=int, default=6, help="in a step")
+    parser.add_argument("--starts", type=int, default=16, help="on each table")
     parser.add_argument("--tests", type=int, default=TEST_TABLES, help="tables for each depth")
     parser.add_argument("--learning-rate", type=float, help="by default 3e-3 from scratch, or 2e-5 with --base")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, help="draw accuracy against depth; needs matplotlib")
     options = parser.parse_args(arguments)
-    if not (1 < options.depth < len(options.letters) and 0 < options.starts <= len(options.letters)):
-        parser.error("--depth must be from 2 to one below the number of letters, and --starts at most that number")
+    if not (1 < options.depth < len(options.letters) and options.starts > 0):
+        parser.error("--depth must be from 2 to one below the number of letters, and --starts above 0")
     transformers.logging.disable_progress_bar()
     base = options.base or write_base(options.out / "base", options.letters, options.seed)
+    sizes = [FEWEST_RULES]
     seconds = {
-        name: train(options, base, loops, options.out / name)
+        name: train(options, base, loops, options.out / name, sizes)
         for name, loops in (("looped", options.depth), ("control", 1))
     }
     rows = test(options)

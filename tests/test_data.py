@@ -8,6 +8,7 @@ from scipy import stats
 from sklearn import metrics
 
 import umbel
+from umbel.tables.table import Reading
 from umbel.training.data import Example, read_dataset
 from umbel.training.labels import read_label
 from umbel.training.metrics import figures
@@ -25,7 +26,9 @@ def read(tmp_path):
     def read(content, name="rows.csv", questions=QUESTIONS, text_column=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         read.said = []
-        data = read_dataset(str(tmp_path / name), questions, text_column, read.said.append)
+        data = read_dataset(
+            str(tmp_path / name), questions, Reading((text_column,) if text_column else ()), read.said.append
+        )
         return [(example.state, {k: label.target for k, label in example.labels.items()}) for example in data.examples]
 
     return read

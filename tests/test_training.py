@@ -22,8 +22,10 @@ from umbel.cli import main
 from umbel.decisions.answers import probabilities_of
 from umbel.models.scorers import QK_FORMS
 from umbel.models.views import question_counts
+from umbel.tables.questions import read_questions_file
+from umbel.tables.table import Reading
 from umbel.training import loop, tuning
-from umbel.training.data import read_dataset, read_questions_file
+from umbel.training.data import read_dataset
 from umbel.training.linear import Ridge
 from umbel.training.metrics import summary
 from umbel.training.recipe import Recipe
@@ -142,7 +144,7 @@ def test_held_out_figures_are_honest_about_noise_and_about_signal(shape):
     ],
 )
 def test_tuning_learns_and_the_native_path_agrees_with_the_trainer(run, folder_of, family, method, readout):
-    data, results = read_dataset("train.csv", read_questions_file("q.json"), None, print), []
+    data, results = read_dataset("train.csv", read_questions_file("q.json"), Reading(), print), []
     recipe = Recipe(method, readout, epochs=3, learning_rate=4e-3, batch_states=6, validation=0.2)
     lines = []
     tuning.tune(
@@ -200,9 +202,11 @@ def test_two_processes_give_the_gradients_of_one(run, folder_of):
     Path("step.py").write_text(f"""
 import torch, umbel
 from umbel.nn import TreeModule
+from umbel.tables.questions import read_questions_file
+from umbel.tables.table import Reading
 from umbel.training import data, loop, recipe, team, tuning
 model = umbel.load({str(folder_of("qwen3_moe"))!r}, device="torch")
-rows, module = data.read_dataset("train.csv", data.read_questions_file("q.json"), None, print), TreeModule(model)
+rows, module = data.read_dataset("train.csv", read_questions_file("q.json"), Reading(), print), TreeModule(model)
 objective, rates = tuning.build_objective(module, rows, recipe.Recipe("full", "labels"))
 with team.joined(torch.device("cpu")) as joined:
     step = loop.Loop(module, objective, rates, joined, False, "")

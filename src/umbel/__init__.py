@@ -2,6 +2,7 @@
 
 from umbel.decisions.answers import Answers, BoxAnswer, ChoiceAnswer, NoulAnswer, ScoreAnswer
 from umbel.decisions.questions import Box, Choice, Noul, Score
+from umbel.decisions.windows import Window
 from umbel.engine.prefix import Prefix
 from umbel.errors import AuditError, ContextError, InputError, ModelError, UmbelError, UnsupportedError
 from umbel.generation.growing import Completion, Step
@@ -36,5 +37,6 @@ __all__ = [
     "Step",
     "UmbelError",
     "UnsupportedError",
+    "Window",
     "load",
 ]

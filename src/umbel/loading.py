@@ -9,11 +9,11 @@ from typing import TypeAlias
 from umbel.adapters import holds_adapter, read_adapter
 from umbel.adapters.adapter import Adapter
 from umbel.arguments import whole_number
+from umbel.decisions.options import PromptOptions
 from umbel.engine.cache import PrefixCache
 from umbel.engine.engine import Engine, Tally
 from umbel.engine.features import FeatureCache
 from umbel.errors import InputError, ModelError, UnsupportedError
-from umbel.images.cutting import DEFAULT_DETAIL, checked_detail
 from umbel.model import Model
 from umbel.models import FAMILIES, model_type
 from umbel.models.config import Config
@@ -41,7 +41,7 @@ class Loader:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         invariant: bool = False,
         image_cache_bytes: int | None = None,
-        detail: str | None = None,
+        options: PromptOptions | None = None,
     ) -> None:
         if threads is not None:
             threads = whole_number("threads", threads, 1, MOST_THREADS)
@@ -49,13 +49,14 @@ class Loader:
         self._features = FeatureCache(
             cache_bytes if image_cache_bytes is None else whole_number("image_cache_bytes", image_cache_bytes, 0)
         )
-        self._detail = None if detail is None else checked_detail(detail)
+        self._options = options or PromptOptions()
         self._settings = device, precision, threads, invariant
         self._weights: dict[object, tuple[Loaded, Engine]] = {}
 
     def load(self, model: Source | None, revision: str | None = None, adapter: Source | None = None) -> Model:
         ops = open_ops(*self._settings)
         folder, added = _locate(model, revision, adapter)
+        options = self._options.under(added.name, added.options)
         source, changes = added.backbone or folder, added.changes_digest()
         if (key := (source.path.resolve(), changes)) not in self._weights:
             loaded = self._read(source, ops, added)
@@ -69,9 +70,7 @@ class Loader:
             raise ModelError(
                 f"{added.name} is for another base model: {folder.name} lacks the weights that {added.base} had"
             )
-        if added.detail and self._detail not in (None, added.detail):
-            raise InputError(f"{added.name} was trained with detail {added.detail!r}, so it cannot take another")
-        return Model(folder, added, loaded, engine, added.detail or self._detail or DEFAULT_DETAIL)
+        return Model(folder, added, loaded, engine, options)
 
     def _read(self, source: Folder, ops: Ops, added: Adapter) -> Loaded:
         device, precision, threads, _ = self._settings
@@ -123,6 +122,8 @@ def load(
     invariant: bool = False,
     image_cache_bytes: int | None = None,
     detail: str | None = None,
+    layout: str | None = None,
+    windows: bool | int = False,
 ) -> Model:
     """Loads a model by its name on the Hugging Face hub, or from a folder. The default is SmolLM2-1.7B-Instruct.
 
@@ -131,8 +132,10 @@ def load(
     `cuda` needs the `torch` extra, and there `invariant` runs everything in blocks of fixed shape. `threads` defaults
     to the cores that this process may use. `cache_bytes` bounds the prefix cache, and 0 turns it off;
     `image_cache_bytes` does so for the features of images, and defaults to the same. `detail` is how finely a vision
-    model sees: `low` (the default, unless an adapter fixes it), `medium` or `high`.
+    model sees: `low` (the default, unless an adapter fixes it), `medium` or `high`. `layout` is `state-first`
+    or `question-first`. With `windows`, a state too long for the context (or for that many tokens) is read in windows.
     """
-    return Loader(precision, device, threads, cache_bytes, invariant, image_cache_bytes, detail).load(
+    options = PromptOptions(detail, layout, windows)
+    return Loader(precision, device, threads, cache_bytes, invariant, image_cache_bytes, options).load(
         model, revision, adapter
     )

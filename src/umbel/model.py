@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,19 @@ from umbel.decisions.answers import Answers
 from umbel.decisions.content import Content
 from umbel.decisions.decider import Decider
 from umbel.decisions.kev_prompts import KevPrompts
-from umbel.decisions.prompts import Prompts
+from umbel.decisions.options import PromptOptions
+from umbel.decisions.prompts import LAYOUTS, Prompts
 from umbel.decisions.questions import Question, Questions
 from umbel.decisions.readout import softmax
 from umbel.decisions.rounds import Round, round_scores
+from umbel.decisions.windows import MOST_TOKENS
 from umbel.engine.engine import Branch, Engine, Job
 from umbel.engine.paths import jobs_for
 from umbel.engine.prefix import Prefix, snapshot_of
 from umbel.errors import BlindError, InputError, ModelError, UnsupportedError
 from umbel.generation.generator import Generator, Prompt
 from umbel.generation.growing import Completion, Step, gather
-from umbel.images.cutting import replayed
+from umbel.images.cutting import DEFAULT_DETAIL, replayed
 from umbel.images.image import Edges, Image, read_edges
 from umbel.loops import Loop, Looping, checked_request
 from umbel.models.folder import Folder
@@ -36,6 +39,7 @@ from umbel.models.tower import Tower
 from umbel.ops.interface import Floats
 from umbel.ops.native import NativeOps
 from umbel.session import Contents, Session, Settings
+from umbel.tables.frames import label_rows
 from umbel.text.chat import read_end_tokens, read_frame
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import Ids, checked_ids
@@ -66,8 +70,12 @@ class Stats:
 class Model:
     """Made by `umbel.load`. Any number of threads may use it at once."""
 
-    def __init__(self, folder: Folder, adapter: Adapter, loaded: Loaded, engine: Engine, detail: str) -> None:
-        self._detail = detail
+    def __init__(
+        self, folder: Folder, adapter: Adapter, loaded: Loaded, engine: Engine, options: PromptOptions
+    ) -> None:
+        self._detail, self._layout = options.detail or DEFAULT_DETAIL, options.layout or LAYOUTS[0]
+        context = engine.decoder.context
+        self._window = context if options.windows is True else min(options.windows, context) or None
         self._folder, self._adapter, self._loaded, self._engine = folder, adapter, loaded, engine
         self._tokenizer_json = folder.text("tokenizer.json")
         self._frame = read_frame(folder)
@@ -81,7 +89,7 @@ class Model:
         self.vocab_size = decoder.vocabulary
         self.context_length = decoder.context
         parts = VERSION, engine.identity, adapter.readout_digest(), *self._frame, self._tokenizer_json or ""
-        parts += (detail,) if decoder.tower else ()
+        parts += (f"{decoder.tower and self._detail} {self._layout} {self._window}",)
         self.fingerprint = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
         if adapter.readout != "base":
             _ = self._decider  # a damaged read-out is refused now, not at the first question
@@ -92,6 +100,23 @@ class Model:
     def ask(self, state: Content, questions: Questions) -> Answers:
         """Reads `state` (text, JSON or images) once and answers each question as if it were the only one."""
         return self._decider.ask(self._decider.prompts.stem(state), questions)
+
+    def label(
+        self,
+        rows: Any,
+        questions: Questions | None = None,
+        *,
+        text_column: str | Sequence[str] | None = None,
+        image_column: str | None = None,
+        probabilities: bool = False,
+    ) -> Any:
+        """A pandas, Polars or Arrow table with a column for each answer added, and one for its confidence.
+
+        A list gives a list of dicts, and any other iterable gives them lazily; its items are dicts or states. Several
+        `text_column`s are read as one JSON object. A row that cannot be answered says why under `umbel_error`.
+        """
+        asked = self.questions if questions is None else questions
+        return label_rows(self._decider, rows, asked, text_column, image_column, probabilities)
 
     @property
     def questions(self) -> dict[str, Question]:
@@ -291,11 +316,15 @@ class Model:
 
     @cached_property
     def _decider(self) -> Decider:
-        adapter, tokenizer, context = self._adapter, self._tokenizer, self.context_length
+        adapter, tokenizer, context = (
+            self._adapter,
+            self._tokenizer,
+            MOST_TOKENS if self._window else self.context_length,
+        )
         prompts = (
             KevPrompts(tokenizer, context, self._image_ids)
             if adapter.kev
-            else Prompts(tokenizer, self._frame, context, self._image_ids)
+            else Prompts(tokenizer, self._frame, context, self._image_ids, self._layout)
         )
         readers = readers_for(adapter, self._engine, prompts, self._scorer, self._looper)
-        return Decider(self._engine, prompts, readers, adapter.temperatures)
+        return Decider(self._engine, prompts, readers, adapter.temperatures, self._window)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from umbel.decisions.options import PromptOptions
 from umbel.decisions.questions import Question, wording
 from umbel.errors import ModelError
 from umbel.models.changes import Changes
@@ -31,7 +32,7 @@ class Adapter:
     temperatures: Mapping[str, float] = field(default_factory=dict)
     kev: bool = False
     backbone: Folder | None = None  # whole weights, in place of the base's
-    detail: str | None = None  # at which it saw images in training
+    options: PromptOptions = field(default_factory=PromptOptions)  # that it was trained with, and so fixes
     pools_questions: bool = False  # its heads read the question's rows, not the state's
     loop: Mapping[str, Any] | None = None  # its shape
     loop_tensors: Mapping[str, Stored] = field(default_factory=dict)

@@ -13,6 +13,8 @@ from safetensors.numpy import save
 from umbel.adapters import peft
 from umbel.adapters.adapter import Adapter
 from umbel.adapters.saving import replace_file
+from umbel.decisions.options import PromptOptions
+from umbel.decisions.prompts import LAYOUTS
 from umbel.errors import ModelError, UnsupportedError
 from umbel.models.changes import Changes
 from umbel.models.checkpoint import Checkpoint
@@ -60,6 +62,7 @@ def read(folder: Folder) -> Adapter:
         tensors=tensors,
         temperatures=dict.fromkeys(("noul", "choice", "score"), settings["temperature"]),
         kev=True,
+        options=PromptOptions(layout=LAYOUTS[0]),
         backbone=folder if whole else None,
     )
 

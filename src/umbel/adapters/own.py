@@ -13,9 +13,10 @@ from safetensors.numpy import save
 from umbel.adapters import peft
 from umbel.adapters.adapter import Adapter, read_tensors
 from umbel.adapters.saving import check_replaceable, replace_folder
+from umbel.decisions.options import PromptOptions
+from umbel.decisions.prompts import LAYOUTS
 from umbel.decisions.questions import as_wire, read_questions
 from umbel.errors import InputError, ModelError, UnsupportedError
-from umbel.images.cutting import checked_detail
 from umbel.models.changes import Changes
 from umbel.models.folder import Folder
 from umbel.models.looping import Shape
@@ -57,7 +58,9 @@ def read(folder: Folder) -> Adapter:
             tuple(map(int, manifest["taps"])),
             read_questions(manifest["questions"]) if manifest["questions"] else {},
             dict(manifest["temperatures"]),
-            detail=manifest.get("detail") and checked_detail(manifest["detail"]),
+            options=PromptOptions(
+                manifest.get("detail"), manifest.get("layout") or (None if readout == "base" else LAYOUTS[0])
+            ),
             pools_questions=manifest.get("pools") == "question",
             loop=loop,
             loop_tensors=read_tensors(folder, LOOP) if loop else {},
@@ -87,7 +90,8 @@ def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, 
         "pools": "question" if adapter.pools_questions else "state",
         "questions": {name: as_wire(question) for name, question in adapter.questions.items()},
         "temperatures": adapter.temperatures,
-        "detail": adapter.detail,
+        "detail": adapter.options.detail,
+        "layout": adapter.options.layout,
         "loop": adapter.loop,
         "training": training,
     }

@@ -29,13 +29,21 @@ def reported(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    draft = _beside(path, "new")
+@contextmanager
+def replacing(path: Path, draft: Path) -> Iterator[Path]:
+    """What is written to `draft` takes the place of `path` once it is whole and on the disk."""
     try:
-        _write(draft, content)
+        yield draft
+        with draft.open("ab") as file:
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path, _beside(path, "new")) as draft:
+        draft.write_bytes(content)
 
 
 def check_replaceable(folder: Path, mark: str, own_files: Collection[str]) -> None:

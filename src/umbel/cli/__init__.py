@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from umbel.cli import ask, bench, evaluate, generate, serve, train, verify
+from umbel.cli import ask, bench, evaluate, generate, label, serve, train, verify
 from umbel.errors import InputError, UmbelError
 from umbel.version import VERSION
 
-COMMANDS = (ask, serve, train, evaluate, generate, verify, bench)
+COMMANDS = (ask, serve, label, train, evaluate, generate, verify, bench)
 
 
 class Parser(argparse.ArgumentParser):

@@ -40,6 +40,8 @@ def _lines(name: str, question: Question, answer: Answer, unicode: bool) -> Iter
     yield printable(
         f"{title} {'→' if unicode else '->'} {verdict}" + f" [{answer.readout}]" * (answer.readout != "base")
     )
+    if window := getattr(answer, "window", None):
+        yield "  " + printable(f"from window {window.number} of {window.count}, which begins: {window.begins}")
     full, empty = "█·" if unicode else "#."
     width = min(MOST_PADDING, max(len(printable(label)) for label, _ in bars))
     for label, p in bars:

@@ -10,8 +10,10 @@ from umbel.adapters.saving import replace_file, reported
 from umbel.arguments import real_number
 from umbel.cli.bars import printable
 from umbel.cli.options import add_command, load_model, prefer_sight, progress
+from umbel.cli.table_options import add_table_options, reading_of
 from umbel.errors import InputError
-from umbel.training.data import read_dataset, read_questions_file
+from umbel.tables.questions import read_questions_file
+from umbel.training.data import read_dataset
 
 EXAMPLES = """examples:
   umbel eval test.csv --adapter tickets --report report.html
@@ -21,13 +23,9 @@ EXAMPLES = """examples:
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", metavar="DATA", help="labelled requests as JSONL, or a CSV with a column for each question"
+        "data", metavar="DATA", help="labelled requests as JSONL, or a table with a column for each question"
     )
-    parser.add_argument("--questions", metavar="Q.json", help="what a CSV's label columns mean")
-    parser.add_argument("--text-column", metavar="NAME", help="default: `text`, `state`, or the only other column")
-    parser.add_argument(
-        "--image-column", metavar="NAME", help="paths from DATA's folder (default: `image`, if no text)"
-    )
+    add_table_options(parser)
     parser.add_argument(
         "--target-precision",
         type=float,
@@ -69,9 +67,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--report must be an .html file in a folder that exists, not {page}")
     questions = read_questions_file(options.questions) if options.questions else None
     model = load_model(options) if options.adapter and not questions else None  # it may know the questions
-    data = read_dataset(
-        options.data, model.questions if model else questions, options.text_column, progress, options.image_column
-    )
+    data = read_dataset(options.data, model.questions if model else questions, reading_of(options), progress)
     prefer_sight(options, data.images())
     model = model or load_model(options)
     predictions, readouts = predict(model, data, progress)

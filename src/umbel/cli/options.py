@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from umbel.decisions.content import images_in
+from umbel.decisions.options import PromptOptions
+from umbel.decisions.prompts import LAYOUTS
 from umbel.errors import InputError
 from umbel.images.cutting import DEFAULT_DETAIL, DETAILS
 from umbel.loading import DEFAULT_MODEL, load
@@ -42,18 +44,32 @@ def add_command(
     group.add_argument(
         "--detail", help=f"how finely a vision model sees: {', '.join(DETAILS)} (default: {DEFAULT_DETAIL})"
     )
+    group.add_argument("--layout", choices=LAYOUTS, help="question-first suits short texts and long, fixed questions")
+    group.add_argument("--windows", action="store_true", help="read a state that is too long in overlapping windows")
+    group.add_argument(
+        "--window-tokens", type=int, metavar="N", help="as --windows, with less than the model's context"
+    )
     group.add_argument("--adapter", action="append", default=[], help="from `umbel train`, a PEFT LoRA, or Kev's")
     return parser
 
 
-def load_model(options: argparse.Namespace, **overrides: Any) -> Model:
+def load_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """For `umbel.load`."""
     if len(options.adapter) > 1:
         raise InputError("give one --adapter; only `umbel serve` takes several")
-    settings = {
-        name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "invariant", "detail")
-    }
+    settings = {name: getattr(options, name) for name in ("revision", "precision", "device", "threads", "invariant")}
     model, adapter = (options.model, options.adapter[0]) if options.adapter else (model_name(options), None)
-    return load(model, adapter=adapter, **settings | overrides)
+    return {"model": model, "adapter": adapter} | settings | vars(prompt_options(options))
+
+
+def load_model(options: argparse.Namespace, **overrides: Any) -> Model:
+    return load(**load_arguments(options) | overrides)
+
+
+def prompt_options(options: argparse.Namespace) -> PromptOptions:
+    return PromptOptions(
+        options.detail, options.layout, options.windows if options.window_tokens is None else options.window_tokens
+    )
 
 
 def prefer_sight(options: argparse.Namespace, content: object) -> None:

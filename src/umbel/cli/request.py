@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from umbel.cli.options import progress
 from umbel.decisions.assets import beside, with_images
 from umbel.decisions.questions import Question, read_questions
 from umbel.decisions.wire import check_request, parse_json
 from umbel.errors import InputError
 from umbel.images.image import MOST_BYTES, Image
+from umbel.text.documents import read_document
 from umbel.text.files import read_bytes, read_text, source_name
 
 NO_QUESTIONS = 'no questions: give --noul, --choice or --score, or a request with "questions"'
@@ -28,7 +30,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", nargs="?", metavar="REQUEST.json", help="a System One request, or - for stdin")
     state = parser.add_mutually_exclusive_group()
     state.add_argument("--state", metavar="TEXT", help="the text to ask about")
-    state.add_argument("--file", metavar="F", help="read the state from a file (.json is parsed), or - for stdin")
+    state.add_argument("--file", metavar="F", help="the state: text, JSON (.json), PDF or DOCX; - for stdin")
     state.add_argument("--follow", metavar="F", help="like --file; print a JSON line again whenever F changes")
     parser.add_argument(
         "--image", action="append", default=[], metavar="F", help="a picture, before the state (repeat freely)"
@@ -67,7 +69,10 @@ def _given_state(options: argparse.Namespace, request: dict[str, Any]) -> Any:
     if options.state is not None:
         return options.state
     if options.file is not None:
-        return parse_state(read_text(options.file), options.file)
+        text, note = read_document(options.file)
+        if note:
+            progress(f"umbel: {source_name(options.file)}: {note}")
+        return parse_state(text, options.file)
     if "state" in request:
         return request["state"]
     if options.image:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from umbel.arguments import whole_number
-from umbel.cli.options import add_command, model_name
+from umbel.cli.options import add_command, model_name, prompt_options
 from umbel.decisions.content import MOST_NESTING
 from umbel.errors import InputError
 from umbel.loading import DEFAULT_CACHE_BYTES, Loader
@@ -61,7 +61,7 @@ def _load_models(options: argparse.Namespace) -> tuple[Model, dict[str, Model]]:
         options.cache_bytes,
         options.invariant,
         options.image_cache_bytes,
-        options.detail,
+        prompt_options(options),
     )
     models = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
     usual = models.pop(None, None)

@@ -11,11 +11,15 @@ from umbel.adapters.adapter import Adapter
 from umbel.arguments import real_number, whole_number
 from umbel.cli.evaluate import add_data_options, print_figures
 from umbel.cli.options import add_command, load_model, prefer_sight, progress
+from umbel.cli.table_options import reading_of
+from umbel.decisions.options import PromptOptions
+from umbel.decisions.prompts import LAYOUTS
 from umbel.errors import InputError, UnsupportedError
 from umbel.images.cutting import DEFAULT_DETAIL
 from umbel.loading import SMALL_MODEL
 from umbel.model import Model
-from umbel.training.data import read_dataset, read_questions_file
+from umbel.tables.questions import read_questions_file
+from umbel.training.data import read_dataset
 from umbel.training.recipe import METHODS, Recipe, check_learnable
 
 EXAMPLES = """examples:
@@ -82,6 +86,14 @@ def _recipe(options: argparse.Namespace) -> Recipe:
         whole_number(f"--{name.replace('_', '-')}", given.get(name, 1), 1)
     readout, seed = "head" if options.method == "head" else options.readout, whole_number("--seed", options.seed, 0)
     recipe = Recipe(options.method, readout, autocast=options.precision == "bf16", seed=seed, **given)
+    if options.windows or options.window_tokens is not None:
+        raise InputError("training takes whole states; --windows is for answering")
+    if options.layout == LAYOUTS[1]:
+        if readout not in (None, "labels") or options.loops:
+            raise InputError(
+                f"--layout {LAYOUTS[1]} trains with --method lora or full and the labels read-out, without --loops"
+            )
+        recipe = replace(recipe, readout="labels")
     return replace(recipe, **_loop_settings(options))
 
 
@@ -100,7 +112,7 @@ def run(options: argparse.Namespace) -> int:
     recipe, say = _recipe(options), progress if os.environ.get("RANK", "0") == "0" else lambda _: None
     precision, out = real_number("--target-precision", options.target_precision, 0, 1), own.checked_target(options.out)
     questions = read_questions_file(options.questions) if options.questions else {}
-    data = read_dataset(options.data, questions, options.text_column, say, options.image_column)
+    data = read_dataset(options.data, questions, reading_of(options), say)
     prefer_sight(options, data.images())
     check_learnable(data, list(questions), recipe.method == "head")
 
@@ -109,7 +121,10 @@ def run(options: argparse.Namespace) -> int:
         for figures in found["questions"].values():
             figures["readout"] = adapter.readout
         settings = {"method": "head"} if recipe.method == "head" else asdict(recipe)
-        adapter = replace(adapter, detail=(options.detail or DEFAULT_DETAIL) if data.images() else None)
+        adapter = replace(
+            adapter,
+            options=PromptOptions((options.detail or DEFAULT_DETAIL) if data.images() else None, options.layout),
+        )
         own.write(adapter, out, settings | {"rows": len(data.examples), "held_out": found})
         say(f"wrote {options.out}. These held-out rows also chose its settings, so run `umbel eval` on new ones too.")
         print_figures(found, options.json)

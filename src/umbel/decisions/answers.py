@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from umbel.decisions.content import as_text, as_written
 from umbel.decisions.questions import Choice, Noul, Score
+from umbel.decisions.windows import Window
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class NoulAnswer:
     noul: float  # the probability of yes
     readout: str = "base"  # or the trained read-out that gave it
     loops: int | None = None  # that a looped model took
+    window: Window | None = None  # that decided, if the state was read in windows
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class ChoiceAnswer:
     probabilities: dict[str, float]
     readout: str = "base"
     loops: int | None = None
+    window: Window | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class ScoreAnswer:
     legend: dict[str, Any]
     readout: str = "base"
     loops: int | None = None
+    window: Window | None = None
 
 
 @dataclass(frozen=True)

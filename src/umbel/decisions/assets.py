@@ -39,7 +39,7 @@ def with_images(
     def read(field: str, value: Any) -> Image:
         admit(field.partition("[")[0])
         try:
-            return Image(_source(value, unread, folder) if field.startswith("assets") else _decoded(value))
+            return Image(_source(value, unread, folder) if field.startswith("assets") else decoded(value))
         except InputError as error:
             raise InputError(f"{field}: {error}") from None
 
@@ -114,10 +114,10 @@ def _source(asset: Any, parts: dict[str, bytes], folder: Path | None) -> bytes |
         return parts.pop(part)
     if folder and isinstance(asset.get("path"), str):
         return folder / Path(asset["path"]).expanduser()
-    return _decoded(asset.get("data_base64"))
+    return decoded(asset.get("data_base64"))
 
 
-def _decoded(text: Any) -> bytes:
+def decoded(text: Any) -> bytes:
     if not isinstance(text, str) or re.match(r"(https?|file|ftp)://", text, re.IGNORECASE):
         raise InputError("an image must be base64 or a data URL; Umbel fetches no address")
     letters = "".join((text.partition(",")[2] if text.startswith("data:") else text).split()).rstrip("=")

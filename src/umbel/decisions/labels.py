@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
 import numpy as np
@@ -10,8 +10,7 @@ import numpy as np
 from umbel.decisions.prompts import NO_STATE, Prompts
 from umbel.decisions.questions import Question, for_each
 from umbel.decisions.readers import JobRows, Reader, Share
-from umbel.decisions.readout import Readout
-from umbel.engine.engine import Engine, Job
+from umbel.engine.engine import Engine
 from umbel.tree.ids import Ids
 
 MOST_PRIORS = 4096
@@ -42,7 +41,8 @@ class LabelReader(Reader):
             tag + own.digest: own for own in readouts.values() if own.wants_prior and not (self._trained or self._loops)
         }
         # Whether or not its priors are known, so that a refusal never depends on the cache.
-        self._engine.check(_job(self._blank_stem, wanting.values()))
+        for job in self._prompts.jobs(self._blank_stem, wanting.values()):
+            self._engine.check(job)
         with self._lock:
             known = {key: self._priors[key] for key in wanting if key in self._priors}
         unmeasured = {key: own for key, own in wanting.items() if key not in known}
@@ -59,16 +59,16 @@ class LabelReader(Reader):
             return found
 
         def loops(rows: JobRows) -> dict[str, int]:
-            counts = (int(row[0, -1]) for row in rows[0] if self._loops)
+            counts = (int(row[0, -1]) for job_rows in rows for row in job_rows if self._loops)
             return {
                 name: max(islice(counts, len(own.forks)), default=0) for name, own in readouts.items() if self._loops
             }
 
-        jobs = [
-            _job(stem, readouts.values(), self._loops),
-            *([_job(self._blank_stem, unmeasured.values())] if unmeasured else []),
-        ]
-        tokens = sum(len(own.prompt) for own in readouts.values())
+        jobs = self._prompts.jobs(stem, readouts.values(), self._loops)
+        jobs += self._prompts.jobs(self._blank_stem, unmeasured.values()) if unmeasured else []
+        tokens = sum(len(own.preamble) + len(own.prompt) for own in readouts.values())
+        if self._prompts.question_first:  # the request's count holds the stem once
+            tokens += len(readouts) * (len(stem) - len(self._prompts.opening)) - len(stem)
         return Share("labels" if self._trained else "base", self._engine, jobs, tokens, scores, loops)
 
     def _remember(self, priors: dict[bytes, list[float]]) -> None:
@@ -78,7 +78,3 @@ class LabelReader(Reader):
                 self._priors.move_to_end(key)
             while len(self._priors) > (MOST_PRIORS if self._engine.cache.budget else 0):
                 self._priors.popitem(last=False)
-
-
-def _job(stem: Ids, readouts: Iterable[Readout], loops: bool = False) -> Job:
-    return Job(stem, [branch for readout in readouts for branch in readout.branches(loops)])

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from umbel.decisions.content import Content, as_text, images_in
 from umbel.decisions.questions import Box, Choice, Noul, Question, Score, images_of, option_keys
 from umbel.decisions.readout import Readout
-from umbel.engine.engine import Branch
+from umbel.engine.engine import Branch, Job
 from umbel.errors import BlindError, ContextError, ModelError
 from umbel.images.image import Image
 from umbel.models.views import numbered
@@ -20,6 +21,8 @@ from umbel.tree.pictures import positions_of
 OPENING = 'Text:\n"""\n'
 CLOSING = '\n"""\n\n'
 NO_STATE = "N/A"
+LAYOUTS = ("state-first", "question-first")
+MOST_REMEMBERED, LONGEST_REMEMBERED = 256, 1 << 14  # questions, and the letters of one
 CANNOT_POINT = "a 'box' question needs an image and a pointing read-out, which this model lacks; train one on boxes"
 
 
@@ -46,10 +49,17 @@ class Prompts:
     render = staticmethod(as_text)
 
     def __init__(
-        self, tokenizer: Tokenizer, frame: Frame, context: int, image_ids: Callable[[Image], list[int]]
+        self,
+        tokenizer: Tokenizer,
+        frame: Frame,
+        context: int,
+        image_ids: Callable[[Image], list[int]],
+        layout: str = LAYOUTS[0],
     ) -> None:
+        self.question_first, self._before = layout != LAYOUTS[0], tokenizer.markup(frame.before)
+        self._readouts = lru_cache(MOST_REMEMBERED)(self._readout)
         self._tokenizer, self._context, self._image_ids = tokenizer, context, image_ids
-        self.opening = join(tokenizer.markup(frame.before), tokenizer.text(OPENING))
+        self.opening = join(self._before, tokenizer.text(OPENING))
         self._after = tokenizer.markup(frame.after)
         self._end = tokenizer.markup(frame.end_of_reply)
         if not self._end:
@@ -85,12 +95,32 @@ class Prompts:
         if isinstance(question, Box):
             raise BlindError(CANNOT_POINT)
         if isinstance(question, Noul):
-            return Readout(
-                self.turn(_noul(asked, question.criteria or {}), "", images), self.replies("No", "Yes"), False
-            )
-        message = f"{_heading(asked)}{''.join(_option_lines(question))}Answer with one option."
-        replies = self.replies(*(f" {name}" for name in _option_names(question)))
-        return Readout(self.turn(message, "Answer:", images), replies, True)
+            parts = _noul(asked, question.criteria or {}), "Answer Yes or No.", "", ("No", "Yes")
+        else:
+            replies: tuple[str, ...] = tuple(f" {name}" for name in _option_names(question))
+            parts = _heading(asked) + "".join(_option_lines(question)), "Answer with one option.", "Answer:", replies  # type: ignore[assignment]
+        is_small = not images and len(parts[0]) <= LONGEST_REMEMBERED  # a table asks the same of every row
+        return self._readouts(*parts) if is_small else self._readout(*parts, images)
+
+    def _readout(
+        self, message: str, order: str, reply_start: str, replies: tuple[str, ...], images: Sequence[Image] = ()
+    ) -> Readout:
+        wants_prior, tokens = bool(reply_start), self.replies(*replies)
+        if not self.question_first:
+            return Readout(self.turn(message + order, reply_start, images), tokens, wants_prior)
+        preamble = join(self._before, self.text(f"{message}\n{OPENING}", images))
+        return Readout(self.turn(order, reply_start), tokens, wants_prior, preamble)
+
+    def jobs(self, stem: Ids, readouts: Iterable[Readout], loops: bool = False) -> list[Job]:
+        """With the question first, each has its own tree, which reads the state again."""
+        if not self.question_first:
+            return [Job(stem, [branch for readout in readouts for branch in readout.branches(loops)])]
+        state, jobs = stem[len(self.opening) :], []
+        for readout in readouts:
+            branches = readout.branches(loops)
+            lead = join(state, branches[0].lead) if branches else state
+            jobs.append(Job(readout.preamble, [branch._replace(lead=lead) for branch in branches]))
+        return jobs
 
     def pointed(self, question: Question) -> Pointed:
         asked, images = as_text(question.instructions).strip(), images_of(question)
@@ -108,6 +138,9 @@ class Prompts:
         sides = question.criteria if isinstance(question, Noul) else None
         lines = [as_text(question.instructions).strip(), *_meanings(sides or {})]
         return numbered(self.text(CLOSING + "\n".join(lines)))
+
+    def decode(self, ids: Ids) -> str:
+        return self._tokenizer.decode(ids.tolist())
 
     def replies(self, *texts: str) -> list[list[int]]:
         return [self.text(text) + self._end for text in texts]
@@ -148,4 +181,4 @@ def _meanings(sides: Mapping[str, Content]) -> list[str]:
 
 
 def _noul(asked: str, sides: Mapping[str, Content]) -> str:
-    return "\n".join([f"Question: {asked or 'Which is the case?'}", *_meanings(sides), "Answer Yes or No."])
+    return "\n".join([f"Question: {asked or 'Which is the case?'}", *_meanings(sides), ""])

@@ -24,7 +24,7 @@ JobRows = Sequence[Sequence[Floats]]  # of each job's branches
 class Share:
     readout: str
     engine: Engine
-    jobs: list[Job]  # the first reads the state
+    jobs: list[Job]
     prompt_tokens: int
     scores: Callable[
         [JobRows], dict[str, list[float]]

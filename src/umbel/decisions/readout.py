@@ -13,7 +13,7 @@ from decimal import Context, Decimal
 from umbel.engine.engine import Branch
 from umbel.errors import ModelError
 from umbel.ops.interface import Floats
-from umbel.tree.ids import Ids, join
+from umbel.tree.ids import NO_IDS, Ids, join
 from umbel.tree.leaves import as_working
 
 EXACT = Context(prec=20)  # libm's exp and log differ between machines
@@ -21,9 +21,11 @@ NEGLIGIBLE = -700.0
 
 
 class Readout:
-    def __init__(self, prompt: Ids, replies: Sequence[list[int]], wants_prior: bool) -> None:
+    def __init__(self, prompt: Ids, replies: Sequence[list[int]], wants_prior: bool, preamble: Ids = NO_IDS) -> None:
+        """`prompt` follows the state. A `preamble` takes the place of the usual opening before it."""
+        self.preamble = preamble
         self.prompt, self.count = prompt, len(replies)
-        self.digest = hashlib.sha256(prompt.tobytes() + repr(replies).encode()).digest()
+        self.digest = hashlib.sha256(preamble.tobytes() + b"|" + prompt.tobytes() + repr(replies).encode()).digest()
         self.forks: list[tuple[list[int], dict[int, list[int]]]] = []  # tokens before it; next token → replies
         self.twins: list[list[int]] = []  # replies with the same tokens, which share their probability
         open_groups = [(0, list(range(len(replies))))]

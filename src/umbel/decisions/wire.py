@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from umbel.decisions.answers import Answer, Answers
 from umbel.errors import InputError
 
-EXTRAS = ("readout", "heat", "loops")  # of an answer; the protocol lacks them
+EXTRAS = ("readout", "heat", "loops", "window")  # of an answer; the protocol lacks them
 
 
 def parse_json(text: str, source: str, first_line: int = 1) -> Any:
@@ -43,9 +43,8 @@ def check_request(request: object) -> dict[str, Any]:
 
 
 def _answer_body(answer: Answer) -> dict[str, Any]:
-    return {"type": answer.type} | {
-        f"x_{key}" if key in EXTRAS else key: value for key, value in vars(answer).items() if value is not None
-    }
+    given = {key: vars(value) if key == "window" else value for key, value in vars(answer).items() if value is not None}
+    return {"type": answer.type} | {f"x_{key}" if key in EXTRAS else key: value for key, value in given.items()}
 
 
 def response_body(model: str, fingerprint: str, answers: Answers) -> dict[str, Any]:

@@ -30,8 +30,12 @@ class Branch(NamedTuple):
     reads: int = 1  # rows wanted from its end; at most one of them lies in the stem
     lead: Ids = NO_IDS  # comes before `ids`; many branches may hold one lead without a copy each
 
-    def grow_from(self, stem: Node) -> Node:
-        return stem.grow(self.lead).grow(self.ids)
+
+def grow_branches(stem: Node, branches: Sequence[Branch]) -> list[tuple[Node, int]]:
+    """Each one's last node, and its reads. A lead that several hold is walked once."""
+    leads = {id(branch.lead): branch.lead for branch in branches}
+    ends = {key: stem.grow(lead) for key, lead in leads.items()}
+    return [(ends[id(branch.lead)].grow(branch.ids), branch.reads) for branch in branches]
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +140,7 @@ class Engine:
         kept = [node for nodes in points for node in nodes]
         for node in kept:
             node.keep = True
-        leaves = [[(b.grow_from(stem), b.reads) for b in job.branches] for job, stem in zip(jobs, stems, strict=True)]
+        leaves = [grow_branches(stem, job.branches) for job, stem in zip(jobs, stems, strict=True)]
 
         run = ForestRun(self.decoder, roots, self.features, watch)
         reads = [(node, 1) for node in kept] + [leaf for ends in leaves for leaf in ends]

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from umbel.engine.engine import Branch, Engine, Job, Outcome
+from umbel.engine.engine import Branch, Engine, Job, Outcome, grow_branches
 from umbel.engine.snapshot import Snapshot
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node, depth_first
@@ -91,7 +91,7 @@ class Work:
         self.stem_tokens = 0  # of the first job, computed for this work and no other
         for job, reading in zip(jobs, self._readings, strict=True):
             root = Node.root()
-            self._ends.append([branch.grow_from(root) for branch in job.branches])
+            self._ends.append([end for end, _ in grow_branches(root, job.branches)])
             self._parts += _parts(engine, reading, root, set(self._ends[-1]))
 
     def done(self) -> bool:

@@ -15,7 +15,7 @@ from umbel.adapters import own
 from umbel.adapters.adapter import Adapter
 from umbel.arguments import real_number, whole_number
 from umbel.decisions.rounds import Round, checked_rounds
-from umbel.engine.engine import Branch, Job
+from umbel.engine.engine import Branch, Job, grow_branches
 from umbel.engine.features import Packer
 from umbel.errors import InputError, UnsupportedError
 from umbel.model import Model
@@ -190,7 +190,7 @@ class TreeModule(torch.nn.Module):
         for job in jobs:
             self._model._engine.check(job)
             stem = root.grow(job.stem)
-            ends += [(branch.grow_from(stem), range(branch.reads)[::-1]) for branch in job.branches] or [(stem, [0])]
+            ends += [(end, range(reads)[::-1]) for end, reads in grow_branches(stem, job.branches)] or [(stem, [0])]
             ends.append((stem, (len(job.stem) - 1 - job.looks).tolist()))
         nodes = list(depth_first([root]))
         embedded, plan, _ = Packer(decoder, self._model._engine.features).pack(nodes)

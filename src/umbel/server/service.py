@@ -143,7 +143,10 @@ class Service:
         answers = await self.off_loop(
             self._model_named(request.model)._decider.finish, inquiry, [work.rows() for work in works]
         )
-        reused = len(inquiry.stem) - max(work.stem_tokens for work in works)
+        reading = [
+            work for work, share in zip(works, inquiry.shares, strict=True) if share.jobs[0].stem is inquiry.stem
+        ]
+        reused = len(inquiry.stem) - max((work.stem_tokens for work in reading), default=len(inquiry.stem))
         self.reused_tokens += reused
         return answers, Result({}, len(inquiry.stem), reused)
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from pydantic.json_schema import models_json_schema
 
 from umbel.decisions.questions import MOST_OPTIONS
+from umbel.decisions.windows import Window
 from umbel.server.replies import Refusal, invalid, problem
 
 Content = Annotated[Any, Field(description="Text, or any JSON value.")]
@@ -88,6 +89,7 @@ class PermuteRequest(Shape):
 class Answer(Shape):
     x_readout: str = Field(description="`base`, or the trained read-out that gave the answer.")
     x_loops: int | None = Field(None, description="The loops that a looped adapter took.")
+    x_window: Window | None = Field(None, description="With --windows, the part of a long state that decided.")
 
 
 class NoulAnswer(Answer):

@@ -1,1 +1,1 @@
-"""Files of many rows."""
+"""Tables in and out, and the columns that answers add to them."""

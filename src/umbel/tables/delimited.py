@@ -1,58 +1,31 @@
 """CSV and its relatives, as spreadsheets and people write them."""
 
 import csv
-import io
 import re
-import unicodedata
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 from umbel.errors import InputError
+from umbel.tables.header import HEADER_WITHIN, SAMPLE_ROWS, hits, with_header
+from umbel.tables.streams import Stream
+from umbel.tables.table import Reading, Row, Table
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 50  # rows; a title or notes may stand above it
-
-Row = tuple[int, list[str]]  # its first line, and its cells
-
-
-def loosely(name: str) -> str:
-    """What is left of a name without its case, and with spaces, hyphens and underscores alike."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).strip().casefold())
+SEPARATORS = "\t;|,"  # on a tie the first wins: a text holds commas far more often than the others
+NONE = "\0"  # as a separator, for a file of one column
+MOST_LETTERS = 1 << 28  # in a cell
+REGULAR = 0.9  # of the rows have the usual number of cells
 
 
-@dataclass(frozen=True)
-class Table:
-    source: str
-    header_line: int
-    header: list[str]
-    rows: list[Row]  # each as wide as the header
-
-    def find(self, name: str) -> int | None:
-        exact = [column for column, title in enumerate(self.header) if title == name]
-        found = exact or [column for column, title in enumerate(self.header) if loosely(title) == loosely(name)]
-        if len(found) > 1:
-            raise InputError(f"{self.source}, line {self.header_line}: {len(found)} columns are named {name!r}")
-        return found[0] if found else None
-
-    def column(self, name: str) -> int:
-        if (found := self.find(name)) is None:
-            raise InputError(
-                f"{self.source}, line {self.header_line}: there is no column {name!r}, only {self.titles()}"
-            )
-        return found
-
-    def titles(self) -> str:
-        return ", ".join(repr(title[:40]) for title in self.header[:20] if title) + ", …" * (len(self.header) > 20)
-
-
-def _rows(text: str, separator: str, source: str) -> Iterator[Row]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
+def _rows(lines: Iterable[str], separator: str, spaced: bool, source: str, quotes: bool = True) -> Iterator[Row]:
+    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting), 1  # type: ignore[arg-type]
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
+            if any(map(str.strip, cells)) and not (line == 1 and _named_separator(separator.join(cells))):
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -60,25 +33,76 @@ def _rows(text: str, separator: str, source: str) -> Iterator[Row]:
         ) from None
 
 
-def read_table(text: str, source: str, expected: Collection[str]) -> Table:
-    """The header and the separator are those that show most of the `expected` names."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    names, candidates = set(map(loosely, expected)), []
+def _named_separator(line: str) -> str | None:
+    """Excel's own way to say it."""
+    found = re.fullmatch(r'"?sep=(.)"?\r?\n?', line, re.IGNORECASE)
+    return found and found[1]
+
+
+def _separator(stream: Stream, encoding: str, names: Collection[str]) -> str:
+    """That under which a row shows most of the names, and else that which gives the most regular table."""
+    trials = []
     for separator in SEPARATORS:
+        sample: list[Row] = []
         with suppress(InputError):  # another separator's quotes
-            for line, cells in islice(_rows(text, separator, source), HEADER_WITHIN):
-                hits = len(names & set(map(loosely, cells)))
-                candidates.append(((hits, sum(map(bool, cells)) > 1, -line, len(cells)), separator))
-    (_, _, line, _), separator = max(candidates, default=((0, False, -1, 0), ","))
-    rows = [row for row in _rows(text, separator, source) if row[0] >= -line]
-    if not rows:
-        raise InputError(f"{source} is empty")
-    header = [title.strip() for title in rows[0][1]]
-    for number, cells in rows[1:]:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise InputError(
-                f"{source}, line {number}: {len(cells)} cells under {len(header)} columns; "
-                f"quote a text that holds {separator!r}"
-            )
-        cells[:] = [*cells, *[""] * len(header)][: len(header)]
-    return Table(source, -line, header, rows[1:])
+            sample.extend(islice(_rows(stream.lines(encoding), separator, True, ""), SAMPLE_ROWS))
+        widths = [len(row.cells) for row in sample] or [1]
+        width = Counter(reversed(widths)).most_common(1)[0][0]
+        body = widths[widths.index(width) :]
+        named = max(
+            ((hits(row.cells, names), len(row.cells) > 1) for row in sample[:HEADER_WITHIN]), default=(0, False)
+        )
+        regular = width > 1 and (len(body) > 1 or len(widths) == 1) and body.count(width) >= REGULAR * len(body)
+        # Under a lone word, texts that each hold a comma look like a table under a title; but their commas have spaces.
+        prose = (
+            widths[0] == 1 and regular and all(f"{separator} " in line for line in _second(stream, encoding, sample))
+        )
+        trials.append(
+            ((named[0] * named[1], regular and not prose, widths[0] > 1 and not named[0], len(sample)), separator)
+        )
+    score, separator = max(trials, key=lambda trial: trial[0])
+    return separator if any(score[:3]) else NONE
+
+
+def _second(stream: Stream, encoding: str, sample: list[Row]) -> Iterator[str]:
+    return islice(stream.lines(encoding), sample[1].line - 1, sample[1].line)
+
+
+def read_delimited(stream: Stream, folder: Path, reading: Reading, names: Collection[str]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_LETTERS))
+    encoding, source = stream.encoding(reading.encoding), stream.source
+    given = reading.separator if reading.separator is not None else _named_separator(next(stream.lines(encoding), ""))
+    separator = (given or NONE) if given is not None else _separator(stream, encoding, names)
+    advice = "" if separator == NONE else f"; quote a text that holds {separator!r}, or give --separator"
+    notes = ("it is not UTF-8, so it is read as Windows-1252; --encoding names another",) * (
+        encoding == "cp1252" and not reading.encoding
+    )
+
+    def table(spaced: bool, quotes: bool) -> Table:
+        sheet = Table(
+            source,
+            "csv",
+            [],
+            lambda: _rows(stream.lines(encoding), separator, spaced, source, quotes),
+            folder,
+            0,
+            notes,
+            encoding != "utf-8",
+        )
+        return with_header(sheet, names, reading.header_line, advice)
+
+    quotes = separator not in ("\t", NONE) or _quotes_are_sound(stream, encoding, separator)
+    found = table(True, quotes)
+    # Spaces after a separator belong to the cells, unless the header has them too.
+    header = next(islice(stream.lines(encoding), max(0, found.header_line - 1), None))
+    return found if found.header_line and f"{separator} " in header else table(False, quotes)
+
+
+def _quotes_are_sound(stream: Stream, encoding: str, separator: str) -> bool:
+    """Files of tabs, and lists of lines, are often written with no quoting at all."""
+    try:
+        for _ in _rows(stream.lines(encoding), separator, False, ""):
+            pass
+    except InputError:
+        return False
+    return True

@@ -1,28 +1,24 @@
-"""Labelled rows from a JSONL or CSV file. All of it is checked before any work starts."""
+"""Labelled rows from a table, or from requests in JSONL. All of it is checked before any work starts."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
-from umbel.decisions.assets import beside, with_images
+from umbel.decisions.assets import with_images
 from umbel.decisions.content import as_text, images_in
 from umbel.decisions.questions import Box, Question, images_of, read_questions, wording
-from umbel.decisions.wire import check_request, parse_json
 from umbel.errors import InputError
 from umbel.images.image import Image
-from umbel.tables.delimited import Table, read_table
-from umbel.text.files import read_text, source_name
+from umbel.progress import Say
+from umbel.tables.cells import as_cell_text, as_json
+from umbel.tables.columns import LINE
+from umbel.tables.reading import open_table
+from umbel.tables.states import IMAGE_COLUMN, TEXT_COLUMNS, choose_states
+from umbel.tables.table import Reading, Table
 from umbel.training.labels import Label, read_label
-
-MOST_BYTES = 1 << 30
-TEXT_COLUMNS = ("text", "state")
-IMAGE_COLUMN = "image"
-
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,38 +62,16 @@ def at_line(source: str, line: int, question: str | None = None) -> Iterator[Non
         raise InputError(f"{source}, line {line}{f', {question!r}' if question else ''}: {error}") from None
 
 
-def read_questions_file(path: str) -> dict[str, Question]:
-    """A `questions` object, or a request that holds one."""
-    found = parse_json(read_text(path), source_name(path))
-    found = with_images(found, folder=Path(path).parent) if isinstance(found, dict) and "questions" in found else found
-    inner = found.get("questions") if isinstance(found, dict) else None
-    return read_questions(inner if isinstance(inner, dict) and not isinstance(inner.get("type"), str) else found)
-
-
-def read_dataset(
-    path: str,
-    questions: Mapping[str, Question] | None,
-    text_column: str | None,
-    say: Say,
-    image_column: str | None = None,
-) -> Dataset:
+def read_dataset(path: str, questions: Mapping[str, Question] | None, reading: Reading, say: Say) -> Dataset:
     """Images are named by their paths from the file's folder."""
-    folder = Path(path).parent
-    source, text = source_name(path), read_text(path, MOST_BYTES)
-    if path.lower().endswith((".jsonl", ".ndjson", ".json")) or text.lstrip().startswith("{"):
-        rows = _json_rows(text, source, questions, text_column, image_column, folder)
+    table = open_table(path, reading, questions or ())
+    source = table.source
+    for note in table.notes:
+        say(f"{source}: {note}")
+    if table.kind == "jsonl" and ("questions" in table.header or not questions):
+        rows = _requests(table, questions, reading)
     elif questions:
-        rows = _table_rows(
-            read_table(
-                text,
-                source,
-                [*questions, image_column or IMAGE_COLUMN, *([text_column] if text_column else TEXT_COLUMNS)],
-            ),
-            questions,
-            text_column,
-            image_column,
-            folder,
-        )
+        rows = _table_rows(table, questions, reading)
     else:
         raise InputError(f"{source} is a table, so it needs --questions Q.json to say what its columns mean")
     examples, skipped, missing = [], [], Counter[str]()
@@ -134,69 +108,39 @@ def _labels(
     return labels
 
 
-def _records(text: str, source: str) -> Iterator[tuple[int, Any]]:
-    """One on each line, or all in one array."""
-    if not text.lstrip().startswith("["):
-        lines = enumerate(text.split("\n"), 1)
-        yield from ((line, parse_json(own, f"{source}, line {line}", line)) for line, own in lines if own.strip())
-        return
-    counted, end, line = 0, text.index("[") + 1, 1
-    for record in parse_json(text, source):
-        start = next(at for at in range(end, len(text)) if text[at] not in ", \t\n")
-        line, counted, end = (
-            line + text.count("\n", counted, start),
-            start,
-            json.JSONDecoder().raw_decode(text, start)[1],
-        )
-        yield line, record
-
-
-def _json_rows(
-    text: str,
-    source: str,
-    questions: Mapping[str, Question] | None,
-    text_column: str | None,
-    image_column: str | None,
-    folder: Path,
-) -> Rows:
-    """Labelled requests; or, with `questions`, flat records that read like a table's rows."""
-    for line, record in _records(text, source):
-        with at_line(source, line):
-            record = with_images(check_request(record), folder=folder)
-            key = text_column or next((name for name in TEXT_COLUMNS[::-1] if name in record), "state")
-            picture = image_column or (IMAGE_COLUMN if key not in record and IMAGE_COLUMN in record else None)
-            if (picture or key) not in record:
-                raise InputError(f"the record has no {picture or key!r}")
-            state = _pictured(record.get(key), record[picture] if picture else None, folder)
+def _requests(table: Table, questions: Mapping[str, Question] | None, reading: Reading) -> Rows:
+    """Each has its own questions with their labels; or, with `questions`, may be a flat record."""
+    for row in table.rows():
+        with at_line(table.source, row.line):
+            record = with_images(json.loads(row.raw), folder=table.folder)
+            key = next(iter(reading.text_columns), None) or next(
+                (name for name in TEXT_COLUMNS[::-1] if name in record), "state"
+            )
+            if key not in record:
+                raise InputError(f"the record has no {key!r}")
             if questions and "questions" not in record:
                 own, values = questions, {name: (record.get(name), None) for name in questions}
             else:
                 own = read_questions(record.get("questions"))
                 values = {name: (wire.get("label"), wire.get("target")) for name, wire in record["questions"].items()}
-        yield line, state, _labels(source, line, own, values)
+        yield row.line, record[key], _labels(table.source, row.line, own, values)
 
 
-def _table_rows(
-    table: Table, questions: Mapping[str, Question], text_column: str | None, image_column: str | None, folder: Path
-) -> Rows:
-    columns = {name: table.column(name) for name in questions}
-    others = [column for column, title in enumerate(table.header) if title and column not in columns.values()]
-    usual = [column for column in map(table.find, TEXT_COLUMNS) if column in others]
-    picture = table.column(image_column) if image_column else None
-    if picture is None and not (text_column or usual) and table.find(IMAGE_COLUMN) in others:
-        picture = table.find(IMAGE_COLUMN)
-    candidates = [table.column(text_column)] if text_column else usual[:1] or (others if picture is None else [])
-    if len(candidates) > 1 or (not candidates and picture is None) or set(candidates) & set(columns.values()):
-        raise InputError(
-            f"{table.source}, line {table.header_line}: choose the text with --text-column from {table.titles()}"
-        )
-    for line, cells in table.rows:
-        values = {name: (cells[column].strip(), None) for name, column in columns.items()}
-        with at_line(table.source, line):
-            text = "".join(cells[column] for column in candidates if column is not None)
-            state = _pictured(text, None if picture is None else cells[picture], folder)
-        yield line, state, _labels(table.source, line, questions, values)
+def _table_rows(table: Table, questions: Mapping[str, Question], reading: Reading) -> Rows:
+    columns = {name: table.find(name) if table.kind == "jsonl" else table.column(name) for name in questions}
+    if LINE in table.header and IMAGE_COLUMN in table.header and not reading.image_column:  # a review of pictures
+        reading = replace(reading, image_column=IMAGE_COLUMN)
+    states = choose_states(table, reading, [column for column in columns.values() if column is not None])
+    for row in table.rows():
+        values = {
+            name: (_typed(None if column is None else row.cells[column], table), None)
+            for name, column in columns.items()
+        }
+        with at_line(table.source, row.line):
+            state = states.of(row)[0]
+        yield row.line, state, _labels(table.source, row.line, questions, values)
 
 
-def _pictured(state: Any, path: object, folder: Path) -> Any:
-    return beside([Image(folder / Path(str(path).strip()).expanduser())], state) if str(path or "").strip() else state
+def _typed(cell: Any, table: Table) -> Any:
+    """A spreadsheet turns a typed 3 into a number, which must still read as it would in a CSV."""
+    return as_cell_text(cell).strip() if table.kind in ("csv", "xlsx") else as_json(cell)

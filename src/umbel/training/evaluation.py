@@ -1,31 +1,13 @@
 """A model's answers to labelled rows: for each row, the bits that `model.ask` gives."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
-
+from umbel.batching import batches
 from umbel.decisions.decider import Inquiry
 from umbel.model import Model
-from umbel.training.data import Dataset, Example, Say, at_line
+from umbel.progress import Progress, Say
+from umbel.training.data import Dataset, Example, at_line
 from umbel.training.prediction import Prediction
-from umbel.training.progress import Progress
-
-T = TypeVar("T")
 
 FOREST_ROWS, FOREST_TOKENS = 32, 2048
-
-
-def batches(items: Sequence[T], sizes: Sequence[int], most_items: int, most_tokens: float) -> Iterator[list[T]]:
-    """In order. An item above `most_tokens` is a batch by itself."""
-    batch: list[T] = []
-    tokens = 0
-    for item, size in zip(items, sizes, strict=True):
-        if batch and (len(batch) == most_items or tokens + size > most_tokens):
-            yield batch
-            batch, tokens = [], 0
-        batch.append(item)
-        tokens += size
-    if batch:
-        yield batch
 
 
 def predict(model: Model, data: Dataset, say: Say) -> tuple[list[Prediction], dict[str, str]]:
@@ -40,7 +22,7 @@ def predict(model: Model, data: Dataset, say: Say) -> tuple[list[Prediction], di
     sizes = [inquiry(example).input_tokens for example in data.examples]  # a row that is too long is named now
     progress, size_of = Progress("answering", sum(sizes), say), dict(zip(data.examples, sizes, strict=True))
     for batch in batches(data.examples, sizes, FOREST_ROWS, FOREST_TOKENS):
-        for example, answers in zip(batch, decider.answer_all([*map(inquiry, batch)]), strict=True):
+        for example, answers in zip(batch, decider.answer_all([*map(inquiry, batch)], passing=True), strict=True):
             for name, answer in answers.items():
                 predictions.append(Prediction.of(example, name, answer))
                 readouts.setdefault(name, {})[answer.readout] = None

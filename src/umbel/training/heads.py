@@ -9,6 +9,7 @@ import numpy as np
 
 from umbel.adapters.adapter import Adapter
 from umbel.adapters.readers import head_tensors
+from umbel.batching import batches
 from umbel.decisions.questions import Question, images_of
 from umbel.decisions.readers import Head
 from umbel.engine.engine import Branch, Job
@@ -18,12 +19,11 @@ from umbel.model import Model
 from umbel.models.decoder import Decoder
 from umbel.models.views import Pooled, question_counts
 from umbel.ops.interface import Floats
-from umbel.training.data import Dataset, Example, Say, at_line
-from umbel.training.evaluation import batches
+from umbel.progress import Progress, Say
+from umbel.training.data import Dataset, Example, at_line
 from umbel.training.labels import option_names
 from umbel.training.linear import Fit, Ridge
 from umbel.training.prediction import Prediction
-from umbel.training.progress import Progress
 from umbel.training.recipe import by_state
 from umbel.tree.ids import NO_IDS, Ids
 from umbel.tree.plan import Plan

@@ -9,7 +9,7 @@ from umbel.decisions.content import as_text
 from umbel.decisions.questions import Box, Choice, Noul, Question, option_keys
 from umbel.errors import InputError
 from umbel.images.image import Edges, read_edges
-from umbel.tables.delimited import loosely
+from umbel.tables.table import loosely
 
 SIDES = (("false", "no", "n", "f"), ("true", "yes", "y", "t"))
 NO_LABEL = (

@@ -10,13 +10,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from umbel.batching import batches
 from umbel.errors import ModelError
 from umbel.nn import TreeModule
+from umbel.progress import Progress, Say
 from umbel.training.calibration import Scored, calibrate
-from umbel.training.data import Say
-from umbel.training.evaluation import batches
 from umbel.training.objectives import Item, Objective
-from umbel.training.progress import Progress
 from umbel.training.resuming import Savepoint
 from umbel.training.team import Team
 

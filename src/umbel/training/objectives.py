@@ -22,7 +22,7 @@ from umbel.nn import TreeModule
 from umbel.ops.interface import Floats
 from umbel.training.data import Example
 from umbel.training.labels import Label
-from umbel.tree.ids import NO_IDS, Ids
+from umbel.tree.ids import NO_IDS, Ids, join
 
 ORDINAL_WEIGHT = 1.0
 SMOOTHING, DROPPED_TOKENS, DROPPED_FEATURES = 0.1, 0.1, 0.2  # heads would learn their few rows by heart
@@ -52,6 +52,9 @@ class Objective(Protocol):
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
         """Of each label of each item."""
 
+    def job(self, stem: Ids, asked: Sequence[Any]) -> Job:
+        return Job(stem, [branch for each in asked for branch in self.branches(each)])
+
     def loss(self, items: Sequence[Item]) -> Tensor:
         """Summed over their labels."""
         return torch.stack(
@@ -64,10 +67,6 @@ class Objective(Protocol):
 
 def labels_of(items: Sequence[Item]) -> list[Label]:
     return [label for item in items for label in item.example.labels.values()]
-
-
-def job_of(objective: Objective, stem: Ids, asked: Sequence[Any]) -> Job:
-    return Job(stem, [branch for each in asked for branch in objective.branches(each)])
 
 
 def loss_of(logits: Tensor, label: Label, smoothing: float = 0) -> Tensor:
@@ -89,8 +88,16 @@ class LabelObjective(Objective):
     def branches(self, asked: Readout) -> list[Branch]:
         return asked.branches() or [Branch(NO_IDS)]
 
+    def job(self, stem: Ids, asked: Sequence[Readout]) -> Job:
+        if not self._prompts.question_first:
+            return super().job(stem, asked)
+        state = stem[len(self._prompts.opening) :]
+        return Job(
+            NO_IDS, [b._replace(lead=join(each.preamble, state, b.lead)) for each in asked for b in self.branches(each)]
+        )
+
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
-        rows = self._module._rows(self.decoder, [job_of(self, item.stem, item.asked) for item in items])
+        rows = self._module._rows(self.decoder, [self.job(item.stem, item.asked) for item in items])
         return self.read(rows, items)
 
     def read(self, rows: Tensor, items: Sequence[Item]) -> list[Tensor]:
@@ -126,7 +133,7 @@ class PointingObjective(Objective):
 
     def logits(self, items: Sequence[Item]) -> list[Tensor]:
         looks = [candidates(item.stem).ravel() if item.has_boxes() else NO_IDS for item in items]
-        jobs = [replace(job_of(self, item.stem, item.asked), looks=own) for item, own in zip(items, looks, strict=True)]
+        jobs = [replace(self.job(item.stem, item.asked), looks=own) for item, own in zip(items, looks, strict=True)]
         rows, found = self._module._rows(self.decoder, jobs), []
         for item, job, own in zip(items, jobs, rows.split([len(j.branches) + len(j.looks) for j in jobs]), strict=True):
             *by_question, cells = own.split([*(len(pointed.reads) for pointed in item.asked), len(job.looks)])
@@ -172,7 +179,7 @@ class HeadObjective(Objective):
 
     def features(self, items: Sequence[Item]) -> Tensor:
         """A row for each label."""
-        return self._module._rows(self.decoder, [job_of(self, self._thinned(item), item.asked) for item in items])
+        return self._module._rows(self.decoder, [self.job(self._thinned(item), item.asked) for item in items])
 
     def _thinned(self, item: Item) -> Ids:
         """Without a few of its words. A question may hang on any one of them, so only a state's pool gets this."""

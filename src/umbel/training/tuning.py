@@ -13,19 +13,20 @@ import torch
 from torch import Tensor
 
 from umbel.adapters.adapter import Adapter
+from umbel.batching import batches
 from umbel.decisions.questions import Noul, Question, images_of, wording
 from umbel.errors import InputError, ModelError
 from umbel.model import Model
 from umbel.models.views import Pooled
 from umbel.nn import LoopedModule, TreeModule
+from umbel.progress import Say
 from umbel.training.boxes import as_corners, from_corners
 from umbel.training.calibration import calibrate, calibrated
-from umbel.training.data import Dataset, Say, at_line
-from umbel.training.evaluation import batches
+from umbel.training.data import Dataset, at_line
 from umbel.training.heads import is_long, late_taps, taps_up_to, usual_depth
 from umbel.training.loop import Loop, keep_freed_memory, passes
 from umbel.training.looped import LoopObjective
-from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective, job_of
+from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective
 from umbel.training.prediction import Prediction
 from umbel.training.recipe import LEAST_STATES, Recipe, by_state
 from umbel.training.resuming import Savepoint
@@ -109,7 +110,7 @@ def build_items(model: Model, objective: Objective, data: Dataset) -> list[Item]
                 if (key := wording(label.question)) not in known:
                     known[key] = objective.ask(label.question)
                 asked.append(known[key])
-            model._engine.check(job_of(objective, stem, asked))
+            model._engine.check(objective.job(stem, asked))
             corners = as_corners(example, stem)
         tokens = len(stem) - len(prompts.opening) + sum(len(each.prompt) for each in asked)
         items.append(Item(corners, stem, [label.question for label in example.labels.values()], asked, max(1, tokens)))

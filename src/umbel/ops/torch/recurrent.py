@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from umbel.ops.interface import Floats, Incoming, Mixed
 from umbel.ops.torch.layout import TorchLayout, storage_of
+from umbel.tree.plan import Plan
 
 CHUNK = 64
 
@@ -28,17 +30,30 @@ def for_each_head(x: Tensor, dim: int, heads: int) -> Tensor:
     return x.reshape(len(x), -1, dim).repeat_interleave(heads * dim // x.shape[1], 1)
 
 
+def _earlier_rows(plan: Plan, entering: int, memory: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Indexes into the entering windows followed by the pass's rows: under each tap, and of each kept window."""
+    windows, under = list[list[int]](), list[list[int]]()
+    for link, start, length in zip(plan.links, plan.starts, plan.lengths, strict=True):
+        before = windows[link] if link >= 0 else range(~link * memory, (~link + 1) * memory)
+        rows = [*before, *range(entering * memory + start, entering * memory + start + length)]
+        windows.append(rows[length:])
+        under += (rows[row : row + memory + 1] for row in range(length))
+    kept = [row for window, keep in zip(windows, plan.keep, strict=True) if keep for row in window]
+    return torch.tensor(under, device=device).T.contiguous(), torch.tensor(kept, dtype=torch.long, device=device)
+
+
 def convolve(x: Tensor, weight: Tensor, layout: TorchLayout, incoming: Incoming) -> Mixed:
-    taps = weight[:, 0].T.contiguous()
-
-    def slide(parent: Recurrent | None, own: Tensor) -> tuple[Tensor, Recurrent]:
-        inputs = torch.cat([parent.tensors[0] if parent else x.new_zeros(len(taps) - 1, x.shape[1]), own])
-        y = taps[0] * inputs[: len(own)]
-        for tap in range(1, len(taps)):
-            y = y + taps[tap] * inputs[tap : tap + len(own)]
-        return y, Recurrent((inputs[len(own) :].clone(),))
-
-    return layout.mix_nodes(incoming, slide, x)
+    taps, memory = weight[:, 0].T.contiguous(), weight.shape[2] - 1
+    under, kept = layout.once(
+        ("taps", memory, len(incoming)), lambda: _earlier_rows(layout.plan, len(incoming), memory, x.device)
+    )
+    blank = x.new_zeros(memory, x.shape[1])
+    inputs = torch.cat([*(cast(Recurrent, state).tensors[0] if state else blank for state in incoming), x])
+    y = taps[-1] * x
+    for tap in range(memory):
+        y = y + taps[tap] * inputs.index_select(0, under[tap])
+    windows = inputs.index_select(0, kept).split(memory) if len(kept) else ()
+    return y, [Recurrent((window.clone(),)) for window in windows]
 
 
 def _scan_chunk(

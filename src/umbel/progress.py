@@ -1,8 +1,9 @@
 """Progress with the time left."""
 
 import time
+from collections.abc import Callable
 
-from umbel.training.data import Say
+Say = Callable[[str], None]
 
 SECONDS_BETWEEN_LINES = 5
 
@@ -21,6 +22,10 @@ class Progress:
     def __init__(self, what: str, total: int, say: Say, done: int = 0) -> None:
         self._what, self._total, self._say, self._first, self._done = what, total, say, done, done
         self._start = self._last = time.monotonic()
+
+    @property
+    def rate(self) -> float:
+        return (self._done - self._first) / max(1e-9, time.monotonic() - self._start)
 
     def advance(self, amount: int, note: str = "") -> None:
         self._done, now = self._done + amount, time.monotonic()

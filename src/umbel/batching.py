@@ -1,0 +1,20 @@
+"""Cuts a stream into batches of bounded size."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def batches(items: Iterable[T], sizes: Iterable[int], most_items: int, most_tokens: float) -> Iterator[list[T]]:
+    """In order. An item above `most_tokens` is a batch by itself."""
+    batch: list[T] = []
+    tokens = 0
+    for item, size in zip(items, sizes, strict=True):
+        if batch and (len(batch) == most_items or tokens + size > most_tokens):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(item)
+        tokens += size
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""`umbel label`: a job over a whole table, which loses nothing when it is stopped."""

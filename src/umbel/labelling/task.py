@@ -1,0 +1,49 @@
+"""What a job asks of each row, in a form that can be sent to other machines."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from umbel.decisions.answers import Answers
+from umbel.decisions.questions import Question
+from umbel.model import Model
+from umbel.tables.answering import Answerer, Item, item_of
+from umbel.tables.columns import Columns, confidence, label
+from umbel.tables.reading import open_table
+from umbel.tables.states import States, choose_states
+from umbel.tables.table import Reading
+
+
+class Entry(NamedTuple):
+    """One row's result."""
+
+    cells: list[Any]
+    least_confidence: float | None  # None if it has no answers
+    labels: list[Any]  # for the review: each question's label and confidence
+
+
+@dataclass(frozen=True)
+class Task:
+    path: str
+    reading: Reading
+    questions: Mapping[str, Question]
+    probabilities: bool
+
+    def states(self) -> States:
+        return choose_states(open_table(self.path, self.reading, self.questions), self.reading)
+
+    def items(self, states: States, first: int, end: int) -> Iterator[Item]:
+        return (item_of(states, row) for row in islice(states.table.rows(), first, end))
+
+    def columns(self, model: Model, header: list[str], notes: bool) -> Columns:
+        return Columns(self.questions, header, self.probabilities, bool(model._decider.window), notes)
+
+
+def answerer(model: Model, questions: Mapping[str, Question], columns: Columns) -> Answerer[Entry]:
+    def entry(found: Answers | str, note: str) -> Entry:
+        answers = [] if isinstance(found, str) else list(found.values())
+        labels = [value for answer in answers for value in (label(answer), confidence(answer))]
+        return Entry(columns.cells(found, note), min(labels[1::2], default=None), labels)
+
+    return Answerer(model._decider, questions, entry, len(columns.kinds) + 2 * len(questions))

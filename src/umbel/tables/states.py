@@ -1,0 +1,140 @@
+"""Which cells of a row are its state."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from umbel.decisions.assets import IMAGE_STARTS, beside, decoded
+from umbel.decisions.content import images_in
+from umbel.decisions.wire import parse_json
+from umbel.errors import InputError
+from umbel.images.image import Image
+from umbel.tables.cells import as_json
+from umbel.tables.table import Reading, Row, Table, distinct_titles
+from umbel.text.documents import read_document
+from umbel.text.files import plain_lines
+
+TEXT_COLUMNS, IMAGE_COLUMN = ("text", "state"), "image"
+IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif")
+SAMPLE_ROWS = 200
+PROSE_WORDS, PROSE_LETTERS = 3, 12  # on average, in a column of text; letters count for scripts without spaces
+
+
+@dataclass(frozen=True)
+class States:
+    table: Table
+    texts: tuple[int, ...]
+    image: int | None
+
+    def of(self, row: Row) -> tuple[Any, str]:
+        """The state, and a note on what it lacks."""
+        if self.table.kind == "folder":
+            return _file(self.table.folder / row.cells[0])
+        cells = [self._content(row.cells[column]) for column in self.texts]
+        titles = distinct_titles([self.table.header[column].strip() for column in self.texts]) if len(cells) > 1 else []
+        given = any(cell is not None and str(cell).strip() for cell in cells)
+        state = None if not given else dict(zip(titles, cells, strict=True)) if titles else cells[0]
+        picture = None if self.image is None else _picture(row.cells[self.image], self.table.folder)
+        return beside([picture] if picture else [], state), ""
+
+    def file_of(self, row: Row) -> Path | None:
+        """That its state is read from, apart from the table."""
+        cell = row.cells[0] if self.table.kind == "folder" else None if self.image is None else row.cells[self.image]
+        is_path = isinstance(cell, str) and cell.strip() and not cell.startswith(IMAGE_STARTS)
+        return (
+            self.table.folder / Path(cell if self.table.kind == "folder" else str(cell).strip()).expanduser()
+            if is_path
+            else None
+        )
+
+    def has_images(self) -> bool:
+        if self.table.kind == "folder":
+            return any(row.cells[0].lower().endswith(IMAGE_ENDINGS) for row in self.table.rows())
+        return self.image is not None
+
+    def _content(self, cell: Any) -> Any:
+        if isinstance(cell, str):
+            return plain_lines(cell) if self.table.kind == "csv" else cell
+        return cell if images_in(cell) else as_json(cell)
+
+
+def _file(path: Path) -> tuple[Any, str]:
+    if not path.is_file():
+        raise InputError(f"{path.name} is not a regular file")
+    if path.suffix.lower() in IMAGE_ENDINGS:
+        return Image(path), ""
+    text, note = read_document(str(path))
+    return parse_json(text, path.name) if path.suffix.lower() == ".json" else text, note
+
+
+def _picture(cell: Any, folder: Path) -> Image | None:
+    cell = (
+        cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
+    )  # as data sets on the hub have it
+    if cell is None or isinstance(cell, Image):
+        return cell
+    if isinstance(cell, str):
+        if cell.startswith(IMAGE_STARTS) or "://" in cell[:10]:
+            return Image(decoded(cell))
+        return Image(folder / Path(cell.strip()).expanduser()) if cell.strip() else None
+    return None if isinstance(cell, float) else Image(cell)
+
+
+def _is_picture(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.startswith(IMAGE_STARTS) or cell.strip().lower().endswith(IMAGE_ENDINGS)
+    return (
+        isinstance(cell, bytes | Image) or hasattr(cell, "getexif") or (isinstance(cell, Mapping) and "bytes" in cell)
+    )
+
+
+def _is_prose(cells: Sequence[Any]) -> bool:
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    words = sum(any(map(str.isalpha, word)) for text in texts for word in text.split())
+    unspaced = sum(letter > "\u0dff" for text in texts for letter in text[:200])
+    return bool(texts) and (words >= PROSE_WORDS * len(texts) or 2 * unspaced >= PROSE_LETTERS * len(texts))
+
+
+def choose_states(table: Table, reading: Reading, taken: Collection[int] = ()) -> States:
+    """Without a flag: the column named `text` or `state`, the only one, or the only one of prose or of images."""
+    if table.kind == "folder":
+        return States(table, (), None)
+    texts = tuple(map(table.column, reading.text_columns))
+    image = None if reading.image_column is None else table.column(reading.image_column)
+    free = [column for column, title in enumerate(table.header) if column not in (*taken, image) and title.strip()]
+    if not texts:
+        sample = [row.cells for row in islice(table.rows(), SAMPLE_ROWS)]
+        cells = {
+            column: [own[column] for own in sample if own[column] is not None and own[column] != ""] for column in free
+        }
+        pictures = [column for column in free if cells[column] and all(map(_is_picture, cells[column]))]
+        prose = [column for column in free if column not in pictures and _is_prose(cells[column])]
+        # A column named `state` may well hold Texas or "open", beside the real text.
+        named = [
+            c
+            for name in TEXT_COLUMNS
+            if (c := table.find(name)) in free and (name == "text" or c in prose or not prose)
+        ]
+        if named or image is not None:
+            texts = tuple(column for column in named[:1] if column is not None)
+        elif (len(pictures) == 1 and not prose) or (table.find(IMAGE_COLUMN) in free and not prose):
+            image = pictures[0] if len(pictures) == 1 else table.find(IMAGE_COLUMN)
+        elif len(only := free if len(free) == 1 else prose + pictures) == 1:
+            texts = (only[0],)
+            _check_title(table, only[0], reading)
+    if (not texts and image is None) or set(texts) & set(taken):
+        raise InputError(
+            f"{table.where}: choose the text with --text-column, or images with --image-column, from {table.titles()}"
+        )
+    return States(table, texts, image)
+
+
+def _check_title(table: Table, column: int, reading: Reading) -> None:
+    title = table.header[column].strip()
+    if table.header_line and reading.header_line is None and len(title.split()) > 4 and not title.endswith(":"):
+        problem = f"{title[:60]!r} reads like a text, not like a column's name"
+        raise InputError(
+            f"{table.where}: {problem}; give --header-line {table.header_line} if it is one, or 0 if there is no header"
+        )

@@ -1,0 +1,148 @@
+"""Excel workbooks."""
+
+import datetime
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import openpyxl
+import xlsxwriter
+from openpyxl.utils.escape import unescape
+
+from umbel.errors import InputError, UmbelError
+from umbel.tables.cells import as_cell_text, as_json
+from umbel.tables.header import filled, with_header
+from umbel.tables.streams import Stream
+from umbel.tables.table import Reading, Row, Table, loosely
+
+MOST_ROWS, MOST_COLUMNS, MOST_LETTERS, MOST_DIGITS = 1_048_575, 16_384, 32_767, 15
+TIME_FORMATS = {
+    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
+    datetime.date: "yyyy-mm-dd",
+    datetime.time: "hh:mm:ss",
+    datetime.timedelta: "[h]:mm:ss",
+}
+
+
+@contextmanager
+def _opened(stream: Stream, values: bool) -> Iterator[Any]:
+    try:
+        with stream.open() as file:
+            with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no data
+                book = openpyxl.load_workbook(file, read_only=True, data_only=values)
+            with closing(book):
+                yield book
+    except (UmbelError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in its reader
+        raise InputError(f"{stream.source} is not a readable xlsx workbook ({error})") from None
+
+
+def _cells(book: Any, name: str) -> Iterator[Any]:
+    book[name].reset_dimensions()  # some programs state a wrong size, which would cut the sheet short
+    yield from book[name].iter_rows()
+
+
+def _value(cell: Any, written: Any) -> Any:
+    """A formula gives its saved result, or without one its own text."""
+    if cell.value is None and written.data_type == "f" and cell.data_type != "str":
+        return str(getattr(written.value, "text", written.value))
+    if isinstance(value := cell.value, str):
+        return unescape(value)
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))
+    is_day = (
+        isinstance(value, datetime.datetime)
+        and value.time() == datetime.time()
+        and "h" not in cell.number_format.lower()
+    )
+    return value.date() if is_day else value
+
+
+def read_workbook(stream: Stream, folder: Path, reading: Reading, names: Collection[str]) -> Table:
+    with _opened(stream, False) as book:
+        titles = [sheet.title for sheet in book.worksheets if reading.sheet or sheet.sheet_state == "visible"]
+        used = [title for title in titles if any(cell.value is not None for row in _cells(book, title) for cell in row)]
+    chosen = (
+        [title for title in titles if loosely(title) == loosely(reading.sheet)] if reading.sheet else used or titles[:1]
+    )
+    if len(chosen) != 1:
+        raise InputError(f"{stream.source}: choose a sheet with --sheet from {', '.join(map(repr, used))}")
+
+    def rows() -> Iterator[Row]:
+        with _opened(stream, True) as values, _opened(stream, False) as formulas:
+            for line, (own, written) in enumerate(
+                zip(_cells(values, chosen[0]), _cells(formulas, chosen[0]), strict=True), 1
+            ):
+                if filled(cells := [*map(_value, own, written)]):
+                    yield Row(line, cells, [cell.number_format for cell in own])
+
+    return with_header(Table(stream.source, "xlsx", [], rows, folder, marked=True), names, reading.header_line, "")
+
+
+def check_fit(row: Row, count: int, source: str) -> None:
+    if count > MOST_ROWS or len(row.cells) > MOST_COLUMNS:
+        raise InputError(
+            f"a sheet holds {MOST_ROWS:,} rows of {MOST_COLUMNS:,} cells, and {source} has more; choose another format"
+        )
+    if max(len(as_cell_text(cell)) for cell in row.cells) > MOST_LETTERS:
+        raise InputError(
+            f"{source}, line {row.line}: an xlsx cell holds {MOST_LETTERS:,} characters; choose another format"
+        )
+
+
+def _is_native(value: Any) -> bool:
+    """Whether a spreadsheet can hold it, other than as text, without changing it."""
+    if isinstance(value, datetime.date):
+        return value.year >= 1900 and getattr(value, "tzinfo", None) is None
+    if isinstance(value, int | float):
+        return abs(value) < 10**MOST_DIGITS or (isinstance(value, float) and as_json(value) == value)
+    return type(value) in TIME_FORMATS and getattr(value, "tzinfo", None) is None
+
+
+class Digits(float):
+    """The writer would round to 16 digits, and a probability needs 17 to keep its bits."""
+
+    def __format__(self, _: str) -> str:
+        return float.__repr__(self).upper()
+
+
+def write_workbook(path: Path, header: Sequence[str], rows: Iterable[Row], formats: bool) -> None:
+    """Text is always stored as text. With `formats`, each row's `raw` has its cells' number formats."""
+    with TemporaryDirectory() as scratch:
+        book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+        sheet, styles, bold = book.add_worksheet(), dict[str, Any](), book.add_format({"bold": True})
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, len(header) - 1, 20)
+        for column, title in enumerate(header):
+            sheet.write_string(0, column, title, bold)
+        for number, row in enumerate(rows, 1):
+            for column, value in enumerate(row.cells):
+                if not _is_native(value):
+                    if text := as_cell_text(value):
+                        check_fit(Row(row.line, [text]), number, "the table")
+                        _write_text(sheet, number, column, text)
+                    continue
+                usual = next((own for kind, own in TIME_FORMATS.items() if isinstance(value, kind)), "General")
+                name = row.raw[column] if formats and column < len(row.raw) and row.raw[column] else usual
+                style = styles[name] = styles.get(name) or book.add_format({"num_format": name})
+                if isinstance(value, float):
+                    sheet.write_number(number, column, Digits(value), style)
+                else:
+                    (sheet.write if usual == "General" else sheet.write_datetime)(number, column, value, style)
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None
+
+
+def _write_text(sheet: Any, row: int, column: int, text: str) -> None:
+    text = text.encode(errors="backslashreplace").decode()
+    if text.startswith("<r>") and text.endswith("</r>"):  # the writer would take that for its own markup
+        sheet.write_rich_string(row, column, text[0], text[1], text[2:])
+    else:
+        sheet.write_string(row, column, text)
