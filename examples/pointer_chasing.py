@@ -34,6 +34,7 @@ SHAPE = {
     "layer_types": ["conv", "full_attention", "full_attention"],  # the prelude, the block and the coda
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
     "initializer_range": 0.1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
@@ -91,7 +92,11 @@ def write_base(folder: Path, letters: str, seed: int) -> Path:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(word, -1.0) for word in words], 0))
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model("lfm2", vocab_size=len(words), **SHAPE)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # a part that all tokens share holds the convolution's gates open from the start
+        model.model.embed_tokens.weight += 0.15 * torch.randn(config.hidden_size)
+        model.model.layers[0].conv.conv.weight.normal_(0, 0.6)
+    model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -155,10 +160,8 @@ def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path, 
         optimiser.step()
         schedule.step()
         if (step + 1) % 100 == 0:
-            print(
-                f"{loops} loop(s), step {step + 1}, {sizes[step]} rules: loss {loss.item():.3f}, {time.monotonic() - start:.0f} s",
-                file=sys.stderr,
-            )
+            place = f"{loops} loop(s), step {step + 1}, {sizes[step]} rules"
+            print(f"{place}: loss {loss.item():.3f}, {time.monotonic() - start:.0f} s", file=sys.stderr)
     module.eval().save(out)
     return time.monotonic() - start
 

@@ -88,8 +88,12 @@ class Model:
         self.precision = decoder.ops.precision
         self.vocab_size = decoder.vocabulary
         self.context_length = decoder.context
-        parts = VERSION, engine.identity, adapter.readout_digest(), *self._frame, self._tokenizer_json or ""
-        parts += (f"{decoder.tower and self._detail} {self._layout} {self._window}",)
+        prompting = (
+            *self._frame,
+            self._tokenizer_json or "",
+            f"{decoder.tower and self._detail} {self._layout} {self._window}",
+        )
+        parts = VERSION, engine.identity, adapter.readout_digest(), *prompting
         self.fingerprint = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
         if adapter.readout != "base":
             _ = self._decider  # a damaged read-out is refused now, not at the first question

@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
         progress(f"reading the column {job.table.header[job.states.texts[0]]!r}")
     if has_images := job.states.has_images() or any(map(images_of, questions.values())):
         options.usual_model = VISION_MODEL
-    arguments = load_arguments(options) | {"cache_bytes": CACHE_BYTES}
+    arguments: dict[str, Any] = load_arguments(options) | {"cache_bytes": CACHE_BYTES}
     own = model or load(**arguments)
     if has_images and job.table.kind != "folder":
         own._require_sight()

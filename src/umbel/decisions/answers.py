@@ -64,7 +64,7 @@ class Answers(dict[str, Any]):
 
 def answer(
     question: Noul | Choice | Score, probabilities: Sequence[float], readout: str = "base", loops: int | None = None
-) -> Answer:
+) -> NoulAnswer | ChoiceAnswer | ScoreAnswer:
     """`probabilities` are of no and yes, of a choice's options sorted by name, or of a score's levels."""
     if isinstance(question, Noul):
         return NoulAnswer(probabilities[1], readout, loops)

@@ -54,7 +54,7 @@ class Tree:
         self.rows = [[row for node in list(leaf.lineage())[-2::-1] for row in spans[node]] for leaf in leaves]
         self.ends = [rows[-1] for rows in self.rows]
         ids = torch.tensor(join(*(node.tokens for node in nodes)), device=device)[None]
-        self.inputs = {"input_ids": ids} | Pass(plan, [None], invariant, self.counters).keywords(device)
+        self.inputs: dict[str, Any] = {"input_ids": ids} | Pass(plan, [None], invariant, self.counters).keywords(device)
 
 
 def attend(

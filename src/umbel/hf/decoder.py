@@ -108,11 +108,12 @@ def _pretrained(folder: Folder, dtype: torch.dtype) -> Any:
     folder.weight_files()
     transformers.logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder.path, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # each architecture checks its files in its own way
         raise ModelError(f"transformers cannot load {folder.name}: {str(error).strip().splitlines()[0]}") from error
+    model, report = loaded
     if report["missing_keys"]:
         raise ModelError(f"the weights have no tensor {min(report['missing_keys'])}")
     return model

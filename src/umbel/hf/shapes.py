@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from umbel.errors import InputError, UnsupportedError
 from umbel.ops.torch.attention import FIXED_ROWS
 
-ACTIVATIONS = tuple({entry[0] if isinstance(entry, tuple) else entry for entry in dict(ACT2CLS).values()})
+ACTIVATIONS: tuple[Any, ...] = tuple(
+    {entry[0] if isinstance(entry, tuple) else entry for entry in dict(ACT2CLS).values()}
+)
 EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 _inside = ContextVar("inside", default=False)  # a LoRA module's own linears get their rows already in blocks

@@ -90,10 +90,12 @@ class Image:
 
 
 def _read(source: Any) -> tuple[bytes | Pillow.Image, str, tuple[int, int]]:
-    from umbel.images import decoding  # text alone should not wait for Pillow
+    from PIL import Image as Pillow  # text alone should not wait for it
+
+    from umbel.images import decoding
 
     name = "the image"
-    if isinstance(source, decoding.Pillow.Image):
+    if isinstance(source, Pillow.Image):
         try:
             pixels = decoding.flattened(source, name)
         except OSError as error:

@@ -28,7 +28,9 @@ class Patches:
             picture.rows, self.merge, self.side, picture.columns, self.merge, self.side, 3
         )
         by_channel = pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, self.side**2)
-        values: Floats = table[by_channel, np.arange(3)[:, None, None]].repeat(self.frames, 2)
+        values: Floats = np.repeat(
+            np.asarray(table, np.float32)[by_channel, np.arange(3)[:, None, None]], self.frames, 2
+        )
         return values.reshape(len(values), -1)
 
     def positions(self, picture: Picture) -> Ids:

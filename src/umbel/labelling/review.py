@@ -42,6 +42,8 @@ def review_table(
         text = "" if is_image and states.image is None else as_text(States(states.table, states.texts, None).of(row)[0])
         labels = [str(value).lower() if isinstance(value, bool) else value for value in entry.labels]
         rows.append(Row(line, [line, text, image][: len(header)] + labels))
-    added = {name + ending: kind for name in questions for ending, kind in (("", str), ("_confidence", float))}
+    added: dict[str, type] = {
+        name + ending: kind for name in questions for ending, kind in (("", str), ("_confidence", float))
+    }
     own = [row._replace(cells=row.cells[: len(header)]) for row in rows]
     return Table("the review", "memory", header, own.__iter__, marked=states.table.marked), added, rows

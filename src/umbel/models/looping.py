@@ -55,9 +55,9 @@ class Turn:
     number: int  # from 1
     leaves: list[int]
     working: Rows
-    stops: Rows | None  # a column of logits
-    output: Rows | None  # of the coda, if it ran at once
-    sequence: Rows | None
+    stops: Rows  # a column of logits; these three are None unless they were asked for
+    output: Rows  # of the coda, if it ran at once
+    sequence: Rows
 
 
 @dataclass

@@ -35,10 +35,8 @@ class Mlp:
 
 
 def block_mlp(config: Config, weights: Weights, name: str) -> Mlp:
-    width, activation = (
-        config.size("hidden_size"),
-        config.choose("hidden_act", ACTIVATIONS | {"gelu": "gelu"}, "gelu_pytorch_tanh"),
-    )
+    width, known = config.size("hidden_size"), dict[str, Activation](ACTIVATIONS, gelu="gelu")
+    activation = config.choose("hidden_act", known, "gelu_pytorch_tanh")
     return Mlp(weights, name, (width, config.size("intermediate_size"), width), activation)
 
 

@@ -164,7 +164,7 @@ class LoopedModule(TreeModule):
         leaves, working = np.argsort(order).tolist(), [turn.working for turn in trace.turns]
 
         def by_path(parts: Iterable[Tensor]) -> Tensor:
-            return torch.cat(list(parts)).unflatten(0, (-1, len(leaves))).transpose(0, 1)[leaves]
+            return torch.unflatten(torch.cat(list(parts)), 0, (-1, len(leaves))).transpose(0, 1)[leaves]
 
         outputs = torch.cat(trace.outputs)
         logits = self._some_logits(outputs, request.tokens) if request.tokens else self._decoder.logits(outputs)

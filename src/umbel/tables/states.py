@@ -1,5 +1,6 @@
 """Which cells of a row are its state."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -41,13 +42,9 @@ class States:
 
     def file_of(self, row: Row) -> Path | None:
         """That its state is read from, apart from the table."""
-        cell = row.cells[0] if self.table.kind == "folder" else None if self.image is None else row.cells[self.image]
-        is_path = isinstance(cell, str) and cell.strip() and not cell.startswith(IMAGE_STARTS)
-        return (
-            self.table.folder / Path(cell if self.table.kind == "folder" else str(cell).strip()).expanduser()
-            if is_path
-            else None
-        )
+        if self.table.kind == "folder":
+            return self.table.folder / str(row.cells[0])
+        return None if self.image is None else _path(row.cells[self.image], self.table.folder)
 
     def has_images(self) -> bool:
         if self.table.kind == "folder":
@@ -69,6 +66,11 @@ def _file(path: Path) -> tuple[Any, str]:
     return parse_json(text, path.name) if path.suffix.lower() == ".json" else text, note
 
 
+def _path(cell: Any, folder: Path) -> Path | None:
+    is_path = isinstance(cell, str) and cell.strip() and not cell.startswith(IMAGE_STARTS) and "://" not in cell[:10]
+    return folder / os.path.expanduser(cell.strip()) if is_path else None
+
+
 def _picture(cell: Any, folder: Path) -> Image | None:
     cell = (
         cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
@@ -76,9 +78,7 @@ def _picture(cell: Any, folder: Path) -> Image | None:
     if cell is None or isinstance(cell, Image):
         return cell
     if isinstance(cell, str):
-        if cell.startswith(IMAGE_STARTS) or "://" in cell[:10]:
-            return Image(decoded(cell))
-        return Image(folder / Path(cell.strip()).expanduser()) if cell.strip() else None
+        return Image(_path(cell, folder) or decoded(cell)) if cell.strip() else None
     return None if isinstance(cell, float) else Image(cell)
 
 

@@ -14,7 +14,7 @@ from umbel.decisions.questions import Question, images_of
 from umbel.decisions.readers import Head
 from umbel.engine.engine import Branch, Job
 from umbel.engine.snapshot import START
-from umbel.errors import InputError, ModelError
+from umbel.errors import ModelError
 from umbel.model import Model
 from umbel.models.decoder import Decoder
 from umbel.models.views import Pooled, question_counts
@@ -33,6 +33,7 @@ DEEPEST_SHARE = 0.8  # the last layers serve the next token more than the text
 WORTH_DEPTH = 1.02  # a deeper, slower head must beat the loss by this factor
 FOREST_ROWS, FOREST_TOKENS = 128, 2048
 SAMPLE_STATES = 256
+MOST_FULL = 0.02  # if more states than that fill the context, heads do not read questions
 
 
 def usual_depth(decoder: Decoder) -> int:
@@ -53,6 +54,11 @@ def is_long(model: Model, data: Dataset, questions: Collection[Question]) -> boo
     if any(map(images_of, questions)):
         return False
     return sum(len(model._decider.prompts.pooled(question)) for question in questions) < usual_tokens(model, data)
+
+
+def room_for_states(model: Model, questions: Collection[Question]) -> int:
+    """The longest stem after which a head can read each of these questions."""
+    return model.context_length - max((len(model._decider.prompts.pooled(each)) for each in questions), default=0)
 
 
 def usual_tokens(model: Model, data: Dataset) -> float:
@@ -76,8 +82,8 @@ class BothPools(Pooled):
 
 def _pooled_rows(
     model: Model, taps: Sequence[int], examples: Sequence[Example], asked: Sequence[Question], source: str, say: Say
-) -> Floats:
-    """[states, the state and then each of `asked`, mean and largest, taps, width]"""
+) -> tuple[Floats, set[int]]:
+    """[states, the state and then each of `asked`, mean and largest, taps, width]; and the states too long to ask."""
     prompts, decoder = model._decider.prompts, model._engine.decoder
     engine, states = model._engine.view((BothPools if asked else Pooled)(decoder, taps, len(prompts.opening))), []
     ends = [NO_IDS, *map(prompts.pooled, asked)]
@@ -87,26 +93,28 @@ def _pooled_rows(
         states.append(stem[len(prompts.opening) :])
     opening, sizes = engine.run([Job(prompts.opening, start=START)])[0].snapshot, [*map(len, states)]
     features = np.empty((len(states), len(ends), 2, len(taps), decoder.width), np.float32)
+    room = room_for_states(model, asked) - opening.depth
+    full = {index for index, size in enumerate(sizes) if size > room}
     progress = Progress("reading", sum(sizes), say)
     for batch in batches(range(len(states)), sizes, FOREST_ROWS, FOREST_TOKENS):
-        (outcome,) = engine.run(
-            [Job(opening.ids, [Branch(end, lead=states[i]) for i in batch for end in ends], opening)]
-        )
+        branches = [Branch(NO_IDS if i in full else end, lead=states[i]) for i in batch for end in ends]
+        (outcome,) = engine.run([Job(opening.ids, branches, opening)])
         rows = np.concatenate(outcome.rows).reshape(len(batch), len(ends), -1, *features.shape[2:])
         features[batch, 0], features[batch, 1:] = rows[:, 0, 0], rows[:, 1:, -1]
         progress.advance(sum(sizes[index] for index in batch))
     if not np.isfinite(features).all():
         raise ModelError("the model's rows are not finite; its weights may be damaged")
-    return features
+    return features, full
 
 
 def _fit_all(
-    features: Floats, groups: list[list[Example]], questions: Mapping[str, Question]
+    features: Floats, groups: list[list[Example]], questions: Mapping[str, Question], without: Collection[int]
 ) -> dict[str, tuple[list[int], Fit]]:
     """For each question, the states that have its label, and its fit. `features` are shared, or each question's own."""
     by_rows, fits = defaultdict(list), {}
     for number, name in enumerate(questions):
         rows = tuple(i for i, group in enumerate(groups) if any(name in each.labels for each in group))
+        rows = tuple(row for row in rows if row not in without)
         by_rows[rows, number % features.shape[1]].append(name)
     for (rows, column), names in by_rows.items():
         ridge = Ridge(features[list(rows), column])
@@ -127,10 +135,17 @@ def fit_heads(model: Model, data: Dataset, say: Say) -> tuple[Adapter, list[Pred
             say(f"{name!r} has no row for {', '.join(map(repr, unseen))}, so its head cannot learn when that is right")
     depths = sorted({max(1, usual_depth(decoder) * thirds // 3) for thirds in (1, 2, 3)})
     choices, asked = [(taps_up_to(depth), False) for depth in depths], list(questions.values())
-    if is_long(model, data, asked) and _all_fit(model, data, asked):
+    if is_long(model, data, asked):
         choices.append((late_taps(decoder), True))
     every_tap = sorted({tap for taps, _ in choices for tap in taps})
-    features = _pooled_rows(model, every_tap, [group[0] for group in groups], asked * choices[-1][1], data.source, say)
+    features, full = _pooled_rows(
+        model, every_tap, [group[0] for group in groups], asked * choices[-1][1], data.source, say
+    )
+    if len(full) > MOST_FULL * len(groups):
+        choices.pop()
+    elif full:
+        lines = ", ".join(str(groups[index][0].line) for index in sorted(full))
+        say(f"{data.source}: line {lines} fills the context, so heads that read questions are fitted without it")
 
     def columns(taps: Sequence[int], of_questions: bool) -> Floats:
         chosen = (features[:, 1:] if of_questions else features[:, :1])[:, :, :, [*map(every_tap.index, taps)]]
@@ -138,7 +153,7 @@ def fit_heads(model: Model, data: Dataset, say: Say) -> tuple[Adapter, list[Pred
 
     trials = []
     for taps, of_questions in choices:
-        fits = _fit_all(columns(taps, of_questions), groups, questions)
+        fits = _fit_all(columns(taps, of_questions), groups, questions, full if of_questions else ())
         loss = sum(fit.loss for _, fit in fits.values()) / sum(len(rows) for rows, _ in fits.values())
         say(f"layers {', '.join(map(str, taps))}{' of the questions' * of_questions}: held-out loss {loss:.4f}")
         trials.append((loss, taps, of_questions, fits))
@@ -154,13 +169,3 @@ def fit_heads(model: Model, data: Dataset, say: Say) -> tuple[Adapter, list[Pred
             predictions += [Prediction(each, name, p) for each in groups[row] if name in each.labels]
     adapter = Adapter("", *model._folder.origin, model._loaded.digest, readout="head", taps=taps, questions=questions)
     return replace(adapter, tensors=head_tensors(centre, heads), pools_questions=of_questions), predictions
-
-
-def _all_fit(model: Model, data: Dataset, asked: Sequence[Question]) -> bool:
-    """A state that fills the context leaves no room for a question, but can still have a head of its own."""
-    prompts = model._decider.prompts
-    room = model.context_length - max(len(prompts.pooled(question)) for question in asked)
-    try:
-        return all(len(prompts.stem(example.state)) <= room for example in data.examples)
-    except InputError:  # reading the rows will name its line
-        return False

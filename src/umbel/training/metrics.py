@@ -140,7 +140,7 @@ def figures(predictions: Sequence[Prediction], precision: float) -> dict[str, An
     if kinds == {"box"}:
         labels = [Edges(*each.example.labels[each.name].target) for each in predictions]
         report |= _box_figures([each.box for each in predictions if each.box], labels)
-        majority = {"label": "a box in the centre"} | _box_figures([boxes.centred(labels)] * count, labels)
+        majority = {"label": "a box in the centre", **_box_figures([boxes.centred(labels)] * count, labels)}
     return report | {"intervals": intervals, "majority": majority, "automation": _automation(found, precision)}
 
 

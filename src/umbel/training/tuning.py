@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from umbel.progress import Say
 from umbel.training.boxes import as_corners, from_corners
 from umbel.training.calibration import calibrate, calibrated
 from umbel.training.data import Dataset, at_line
-from umbel.training.heads import is_long, late_taps, taps_up_to, usual_depth
+from umbel.training.heads import is_long, late_taps, room_for_states, taps_up_to, usual_depth
 from umbel.training.loop import Loop, keep_freed_memory, passes
 from umbel.training.looped import LoopObjective
 from umbel.training.objectives import HeadObjective, Item, LabelObjective, Objective, PointingObjective
@@ -59,6 +59,17 @@ def _head_questions(data: Dataset) -> tuple[dict[str, Question], bool] | None:
     return (own, bool(rest)) if plain and not (rest and any(map(images_of, own.values()))) else None
 
 
+def _reads_questions(model: Model, data: Dataset, questions: Collection[Question]) -> bool:
+    if not is_long(model, data, questions):
+        return False
+    room = room_for_states(model, questions)
+    for example in data.examples:
+        with at_line(data.source, example.line):
+            if len(model._decider.prompts.stem(example.state)) > room:
+                return False
+    return True
+
+
 def choose_readout(data: Dataset) -> str:
     """Heads learn most from few rows. Options that vary by row need label logits."""
     return "pointer" if data.has_boxes() else "head" if _head_questions(data) else "labels"
@@ -78,7 +89,7 @@ def build_objective(module: TreeModule, data: Dataset, recipe: Recipe) -> tuple[
     if readout == "head":
         if not (heads := _head_questions(data)):
             raise InputError(f"{data.source}: heads answer fixed questions and nouls only; use --readout labels")
-        if heads[1] or is_long(module._model, data, heads[0].values()):
+        if heads[1] or _reads_questions(module._model, data, heads[0].values()):
             pooled = Pooled(module._decoder, late_taps(module._decoder), None)
         else:
             pooled = Pooled(module._decoder, taps_up_to(usual_depth(module._decoder)), len(prompts.opening))

@@ -121,7 +121,7 @@ def positions_of(ids: Numbers, start: int = 0) -> tuple[Numbers, int]:
 
 def grid_of(ids: Numbers) -> Numbers | None:
     """[rows, columns]: the index of each cell of the image, if the ids hold one whole image and no more."""
-    placed = [(picture, picture.place, *rest) for picture, *rest in cells_in(ids) if picture.place]
+    placed = [(own, own.place, indexes, cells) for own, indexes, cells in cells_in(ids) if own.place]
     if not placed or len({place[2:] for _, place, _, _ in placed}) > 1:
         return None
     grid = np.full(placed[0][1][2:], -1)

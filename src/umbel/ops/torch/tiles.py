@@ -81,10 +81,14 @@ def lay_tiles(plan: Plan, runs: Runs, window: int, device: torch.device) -> list
             visible = (keys <= rows[:, None]) & (rows[:, None] < reach[keys]) & (depth[keys] > oldest[rows, None])
             tiles += _tiles(first, 0, int(keys[0]), visible, device)
         held = holds[origin[rows]]
-        for source, (run, key_depth) in enumerate(sources, 1):
-            for keys in _stretches(np.arange(len(run))):
+        for source, (run_of_key, key_depth) in enumerate(sources, 1):
+            for keys in _stretches(np.arange(len(run_of_key))):
                 tiles += _tiles(
-                    first, source, int(keys[0]), held[:, run[keys]] & (key_depth[keys] > oldest[rows, None]), device
+                    first,
+                    source,
+                    int(keys[0]),
+                    held[:, run_of_key[keys]] & (key_depth[keys] > oldest[rows, None]),
+                    device,
                 )
     return tiles
 
