@@ -1,4 +1,4 @@
-"""Rows a second when labelling tables, beside batched transformers; and time and memory against the rows. Linux only."""
+"""Labelling tables: rows a second beside batched transformers, and time and memory against the rows. Linux only."""
 
 import argparse
 import json

@@ -10,6 +10,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import umbel
+from helpers import body_for
+from pictures import square
+from umbel.decisions.assets import with_images
+from umbel.decisions.boxes import box_answer, corner_shares
+from umbel.decisions.content import images_in
+from umbel.decisions.wire import response_body
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 MARKUP = """<img src=x onerror="document.title='ran'"> it's $(echo) `x` \\ null é😀"""
@@ -112,11 +118,40 @@ def test_a_dropped_file_becomes_the_document(page, encoding):
     expect(page.get_by_label("Document")).to_have_value("café\nb")
 
 
+@pytest.mark.parametrize("event", ["drop", "paste"])
+def test_a_picture_is_asked_about_and_its_box_is_drawn(page, vision_server, vision_folder_of, event):
+    page.goto(vision_server.url)
+    expect(page.get_by_label("Document")).not_to_be_empty()
+    page.evaluate(
+        """([kind, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
+            dispatchEvent(kind === "drop" ? new DragEvent(kind, {dataTransfer: data}) : new ClipboardEvent(kind, {clipboardData: data}));
+        }""",
+        [event, [*square("red", 200)]],
+    )
+    expect(page.get_by_role("button", name="Remove a.png")).to_be_visible()
+    with page.expect_response("**/systemone") as sent:
+        ask(page)
+    body, reply = with_images(sent.value.request.post_data_json), sent.value.json()
+    assert images_in(body["state"]) == [umbel.Image(square("red", 200))]
+    assert reply["answers"] == body_for(umbel.load(vision_folder_of("qwen3_vl")), body)["answers"]
+
+    found = box_answer([corner_shares(0.25, 0.25, 4, 4), corner_shares(0.875, 0.625, 4, 4)], 4, "pointer")
+    reply["answers"] |= response_body("", "", umbel.Answers({next(iter(reply["answers"])): found}))["answers"]
+    page.route("**/systemone", lambda route: route.fulfill(json=reply))
+    page.locator("fieldset [name=type]").first.select_option("box")
+    page.get_by_role("button", name="Ask", exact=True).click()
+    expect(page.locator(".heat")).to_have_count(5)
+    picture, box = (page.locator(part).bounding_box() for part in ("figure img", ".box"))
+    assert [box["x"] - picture["x"], box["y"] - picture["y"], box["width"], box["height"]] == [50, 50, 125, 75]
+
+
 def test_problems_are_named_and_nothing_typed_is_lost(page):
     alert, document = page.get_by_role("alert"), page.get_by_label("Document")
     document.fill("#" * 9000)
     page.locator("#file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"\x89PNG\0"})
-    expect(alert).to_contain_text("a.png is not plain text")
+    expect(alert).to_contain_text("a.png is not a picture")
     page.keyboard.press("Control+Enter")
     expect(alert).to_contain_text("the limit is 8192")
     page.locator("fieldset [name=name]").first.fill("team")

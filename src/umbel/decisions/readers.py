@@ -105,8 +105,9 @@ class HeadReader(Reader):
         }
 
     def _head(self, question: Question) -> Matrix:
-        is_plain_noul = isinstance(question, Noul) and not images_of(question)
-        return self._heads.get(wording(question), self._heads.get(None) if is_plain_noul else None)
+        if (own := self._heads.get(wording(question))) or not isinstance(question, Noul) or images_of(question):
+            return own
+        return self._heads.get(None)
 
     def accepts(self, question: Question) -> bool:
         return self._head(question) is not None
