@@ -217,7 +217,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--halting", choices=["mlp", "gru", "countdown"], default="countdown")
     parser.add_argument("--letters", default=string.ascii_uppercase, help="the alphabet")
     parser.add_argument("--depth", type=int, default=8, help="the deepest that is trained")
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--tables", type=int, default=6, help="in a step")
     parser.add_argument("--starts", type=int, default=16, help="on each table")
     parser.add_argument("--tests", type=int, default=TEST_TABLES, help="tables for each depth")

@@ -70,6 +70,7 @@ def test_the_forms_of_other_servers(vision_server, cold):
         (request("PIC", assets={"PIC": {"type": "image", "data_base64": "é"}}), "not valid base64"),
         (request("PIC", assets={"PIC": {"type": "image", "path": __file__}}), "base64 or a data URL"),
         (request("PIC", assets={"PIC": {"type": "image", "part": "asset-0"}}), "no part 'asset-0'"),
+        (request("P" * 5000, assets={"P": asset(RED)}), "more than 4,096 times"),
         (request("PIC", assets=["PIC"]), "must map"),
         (request(images=["https://example.com/a.png"]), "fetches no address"),
         (request(images=[letters(RED)] * 4), "--max-images"),

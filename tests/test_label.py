@@ -15,6 +15,7 @@ import pandas
 import polars
 import pyarrow
 import pytest
+from PIL import Image as Pillow
 
 import umbel
 from documents import pdf
@@ -22,8 +23,10 @@ from helpers import computed, request
 from pictures import square
 from serving import wait_until
 from umbel.cli import main
+from umbel.tables.questions import read_questions_file
 from umbel.tables.reading import open_table
 from umbel.tables.table import Reading
+from umbel.training.data import read_dataset
 
 QUESTIONS = request()["questions"]
 
@@ -158,9 +161,7 @@ def test_the_review_lists_the_least_certain_rows_and_trains(command, folder, nam
     least = sorted(records(), key=lambda row: min(row[f"{own}_confidence"] for own in questions))
     assert [row["text"] for row in records(name)] == [row["text"] for row in least[:40]]
     assert main(["eval", name, "--questions", "q.json", "--model", str(folder), "--json"]) == 0
-    from umbel.training.data import read_dataset
-
-    data = read_dataset(name, umbel.tables.questions.read_questions_file("q.json"), Reading(), print)
+    data = read_dataset(name, read_questions_file("q.json"), Reading(), print)
     assert [["-1", "=a"][each.labels["what"].best] for each in data.examples] == [row["what"] for row in least[:40]]
     assert [each.labels["late"].best for each in data.examples] == [row["late"] for row in least[:40]]
 
@@ -185,6 +186,9 @@ def test_a_folder_of_documents_and_pictures(command, vision_folder_of, capsys):
     assert main(command("", "p.csv")) == 2
     assert main(command(f"--model {model.name}", "p.csv")) == 0
     assert records()[0]["how"] == found[1]["how"]
+    Path("p.jsonl").write_text(json.dumps({"state": "P", "assets": {"P": {"path": "in/d.png"}}}))
+    assert main(command(f"--model {model.name}", "p.jsonl")) == 0
+    assert records()[0]["how"] == found[1]["how"] == model.label([Pillow.open("in/d.png")], QUESTIONS)[0]["how"]
     assert main(["ask", "--file", "in/b/c.pdf", "--noul", "Late?", "--model", model.name]) == 0
     assert "no text on page 2" in capsys.readouterr().err
 
@@ -275,8 +279,7 @@ def workers_of(process):
 def test_on_a_ray_cluster_that_loses_a_worker(command):
     write_input([*texts(1500), ""])
     assert main(command("--out whole.csv")) == 3
-    loopback = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    process = start(command("--out out.csv --ray local"), env=os.environ | loopback)
+    process = start(command("--out out.csv --ray local"))
     try:
         wait_until(lambda: answered() > 0 or process.poll() is not None, 240)
         os.kill(workers_of(process)[0], signal.SIGKILL)

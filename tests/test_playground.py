@@ -126,7 +126,8 @@ def test_a_picture_is_asked_about_and_its_box_is_drawn(page, vision_server, visi
         """([kind, bytes]) => {
             const data = new DataTransfer();
             data.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
-            dispatchEvent(kind === "drop" ? new DragEvent(kind, {dataTransfer: data}) : new ClipboardEvent(kind, {clipboardData: data}));
+            const Kind = kind === "drop" ? DragEvent : ClipboardEvent;
+            dispatchEvent(new Kind(kind, {dataTransfer: data, clipboardData: data}));
         }""",
         [event, [*square("red", 200)]],
     )

@@ -4,6 +4,7 @@ import base64
 import binascii
 import re
 from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from umbel.errors import InputError
 from umbel.images.image import Image
 
 IMAGE_STARTS = ("data:image/", "iVBORw0KGgo", "/9j/")  # a data URL, or PNG or JPEG in base64
+MOST_USES = 4096
 
 Reader = Callable[[str, Any], Image]  # takes a field's name and its value
 
@@ -62,7 +64,7 @@ def with_images(
 
 class Placer:
     def __init__(self, assets: dict[str, Image], read: Reader) -> None:
-        self._assets, self._read, self.used = assets, read, set[str]()
+        self._assets, self._read, self.used = assets, read, list[str]()
         self._pattern = re.compile("|".join(map(re.escape, sorted(assets, key=len, reverse=True))))
 
     def in_question(self, question: Any) -> Any:
@@ -94,11 +96,14 @@ class Placer:
         return illustrated(repr(image), [image])
 
     def _in_text(self, text: str) -> str:
-        if not self._assets or not (names := dict.fromkeys(self._pattern.findall(text))):
+        found = [own[0] for own in islice(self._pattern.finditer(text), MOST_USES + 1)] if self._assets else []
+        if len(self.used) + len(found) > MOST_USES:
+            raise InputError(f"the placeholders of 'assets' occur more than {MOST_USES:,} times")
+        if not found:
             return text
-        self.used.update(names)
-        marked = self._pattern.sub(lambda found: repr(self._assets[found[0]]), text)
-        return illustrated(marked, map(self._assets.__getitem__, names), text)
+        self.used += found
+        marked = self._pattern.sub(lambda own: repr(self._assets[own[0]]), text)
+        return illustrated(marked, map(self._assets.__getitem__, found), text)
 
 
 def _is_inline(key: str, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Files and Pillow images become upright 8-bit RGB."""
 
 import io
+import threading
 import warnings
 from typing import Any
 
@@ -13,6 +14,8 @@ from umbel.errors import InputError
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # others are rare, or run outside programs
 MOST_PIXELS = 64_000_000
 
+_filters = threading.Lock()  # of warnings, which all threads share
+
 
 def check_size(size: tuple[int, int], source: str) -> None:
     if not 0 < size[0] * size[1] <= MOST_PIXELS:
@@ -22,9 +25,9 @@ def check_size(size: tuple[int, int], source: str) -> None:
 def decode(data: bytes, source: str) -> Pillow.Image:
     """The size is checked before any pixel is decoded."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes that we refuse ourselves
+        with _filters, warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes that we refuse
             image = Pillow.open(io.BytesIO(data), formats=FORMATS)
-            return flattened(image, source)
+        return flattened(image, source)
     except Pillow.DecompressionBombError:
         raise InputError(f"{source} has more pixels than the limit of {MOST_PIXELS:,}") from None
     except UnidentifiedImageError:

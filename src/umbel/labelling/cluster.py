@@ -18,6 +18,8 @@ from umbel.model import Model
 from umbel.tables.answering import Item
 
 MOST_ROWS, LEAST_CHUNKS_EACH = 128, 8  # in a chunk; and for each worker
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on every system, despite its name
 
 
 class Shelf:
@@ -52,7 +54,7 @@ class Worker:
             self._problem = f"a worker cannot answer: {error}"
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        items = needed("ray", "ray", "--ray").get(self._shelf.chunk.remote(number := int(batch["data"][0])))
+        items = needed("ray", "ray", "--ray").get(self._shelf.chunk.remote(number := int(batch["item"][0])))
         found = self._problem or [entry for entries in self._answerer.answer(items) for entry in entries]
         return {"number": [number], "entries": np.array([json.dumps(found)], object)}
 
@@ -60,7 +62,8 @@ class Worker:
 def on_cluster(
     address: str, task: Task, model: Model, arguments: dict[str, Any], header: list[str], first: int, end: int
 ) -> Iterator[list[Entry]]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name, value in (QUIET | (LOOPBACK if address == "local" else {})).items():
+        os.environ.setdefault(name, value)
     data, ray = needed("ray.data", "ray", "--ray"), needed("ray", "ray", "--ray")
     try:
         ray.init(
@@ -89,7 +92,7 @@ def on_cluster(
             key: os.path.abspath(own) for key in ("model", "adapter") if os.path.isdir(own := arguments[key] or "")
         }
         chunks = -(-(end - first) // size)
-        results = data.from_numpy([np.array([number]) for number in range(chunks)]).map_batches(
+        results = data.from_items([*range(chunks)], override_num_blocks=chunks).map_batches(
             Worker,
             fn_constructor_args=(
                 shelf,

@@ -44,7 +44,7 @@ class Outputs:
                     raise InputError(f"{path} would replace or change the input {source}; choose another place")
         if len({path.resolve() for path in paths}) < len(paths):
             raise InputError("the review needs a file of its own")
-        if self.review and self.review.exists() and not _beside(self.table, "partial").exists():
+        if self.review and self.review.exists():
             raise InputError(
                 f"{self.review} exists, and may hold a person's corrections; move it, or choose another name"
             )

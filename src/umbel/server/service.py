@@ -155,6 +155,8 @@ class Service:
         most = min(limits.max_tokens, model.context_length)
         try:
             stem = model._decider.prompts.stem(request.state)
+            if model._decider.window and len(stem) > limits.max_request_tokens:  # before it is cut into windows
+                raise _over_budget("the state and all its questions", len(stem), limits.max_request_tokens, True)
             where = "questions"
             inquiry = model._decider.prepare(stem, questions)
             if inquiry.longest_path > most:

@@ -34,6 +34,11 @@ def as_cell_text(value: Any) -> str:
     return plain if isinstance(plain, str) else "" if plain is None else json.dumps(plain, ensure_ascii=False)
 
 
+def encodable(text: str) -> str:
+    """A file's name may hold bytes that are no letters."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def no_formula(value: Any) -> Any:
     """With a leading quote, if a spreadsheet would take it for a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

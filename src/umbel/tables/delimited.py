@@ -74,11 +74,15 @@ def read_delimited(stream: Stream, folder: Path, reading: Reading, names: Collec
     given = reading.separator if reading.separator is not None else _named_separator(next(stream.lines(encoding), ""))
     separator = (given or NONE) if given is not None else _separator(stream, encoding, names)
     advice = "" if separator == NONE else f"; quote a text that holds {separator!r}, or give --separator"
-    notes = ("it is not UTF-8, so it is read as Windows-1252; --encoding names another",) * (
-        encoding == "cp1252" and not reading.encoding
-    )
+    quotes = separator not in ("\t", NONE) or _quotes_are_sound(stream, encoding, separator)
+    guesses = {
+        "it is not UTF-8, so it is read as Windows-1252; --encoding names another": encoding == "cp1252"
+        and not reading.encoding,
+        "its quotes do not pair up, so they are read as text, and each line is a row": not quotes,
+    }
+    notes = tuple(note for note, holds in guesses.items() if holds)
 
-    def table(spaced: bool, quotes: bool) -> Table:
+    def table(spaced: bool) -> Table:
         sheet = Table(
             source,
             "csv",
@@ -91,11 +95,10 @@ def read_delimited(stream: Stream, folder: Path, reading: Reading, names: Collec
         )
         return with_header(sheet, names, reading.header_line, advice)
 
-    quotes = separator not in ("\t", NONE) or _quotes_are_sound(stream, encoding, separator)
-    found = table(True, quotes)
+    found = table(True)
     # Spaces after a separator belong to the cells, unless the header has them too.
     header = next(islice(stream.lines(encoding), max(0, found.header_line - 1), None))
-    return found if found.header_line and f"{separator} " in header else table(False, quotes)
+    return found if found.header_line and f"{separator} " in header else table(False)
 
 
 def _quotes_are_sound(stream: Stream, encoding: str, separator: str) -> bool:

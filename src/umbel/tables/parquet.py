@@ -1,7 +1,7 @@
 """Parquet files. They need the `parquet` extra."""
 
 import datetime
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from umbel.errors import InputError
 from umbel.extras import needed
-from umbel.tables.cells import as_cell_text
+from umbel.tables.cells import as_cell_text, encodable
 from umbel.tables.streams import Stream
 from umbel.tables.table import Row, Table, distinct_titles
 
@@ -63,15 +63,18 @@ def read_parquet(stream: Stream, folder: Path) -> Table:
 
 def _column_types(table: Table) -> list[type]:
     """A column keeps its type if all its cells have the same, and is text otherwise."""
-    found: list[set[type]] = [set() for _ in table.header]
+    kinds, largest = [set[type]() for _ in table.header], [0] * len(table.header)
     for row in table.rows() if table.kind != "csv" else ():
-        for own, cell in zip(found, row.cells, strict=True):
-            if cell is not None:
-                own.add(str if type(cell) is int and abs(cell) >= 1 << 63 else type(cell))
-                own.update([complex] if type(cell) is int and abs(cell) > 1 << 53 else ())
-    known = arrow_types()
-    plain = [own - {complex} if own == {int, complex} else {float} if own == {int, float} else own for own in found]
-    return [next(iter(own)) if len(own) == 1 and own <= known.keys() else str for own in plain]
+        for column, cell in enumerate(row.cells):
+            kinds[column].add(type(cell))
+            largest[column] = max(largest[column], abs(cell) if type(cell) is int else 0)
+
+    def common(own: set[type], whole: int) -> type:
+        if own == {int, float} and whole <= 1 << 53:
+            return float
+        return own.pop() if len(own) == 1 and own <= arrow_types().keys() and whole < 1 << 63 else str
+
+    return [common(own - {type(None)}, whole) for own, whole in zip(kinds, largest, strict=True)]
 
 
 def write_parquet(path: Path, table: Table, added: Mapping[str, type], rows: Iterable[Row]) -> None:
@@ -85,9 +88,9 @@ def write_parquet(path: Path, table: Table, added: Mapping[str, type], rows: Ite
         schema = schema.append(pa.field(name, known[kind]))
 
     def array(group: Sequence[Row], column: int, kind: type) -> Any:
-        convert: Callable[[Any], Any] = as_cell_text if kind is str else lambda cell: cell
+        cells = [row.cells[column] for row in group]
         return pa.array(
-            [None if row.cells[column] is None else convert(row.cells[column]) for row in group], known[kind]
+            [own if own is None or kind is not str else encodable(as_cell_text(own)) for own in cells], known[kind]
         )
 
     with pa.parquet.ParquetWriter(path, schema) as writer:

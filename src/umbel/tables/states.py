@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from umbel.decisions.assets import IMAGE_STARTS, beside, decoded
+from umbel.decisions.assets import IMAGE_STARTS, beside, decoded, with_images
 from umbel.decisions.content import images_in
 from umbel.decisions.wire import parse_json
 from umbel.errors import InputError
@@ -19,6 +19,7 @@ from umbel.text.files import plain_lines
 
 TEXT_COLUMNS, IMAGE_COLUMN = ("text", "state"), "image"
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif")
+REQUEST_IMAGES = ("assets", "images")
 SAMPLE_ROWS = 200
 PROSE_WORDS, PROSE_LETTERS = 3, 12  # on average, in a column of text; letters count for scripts without spaces
 
@@ -37,8 +38,17 @@ class States:
         titles = distinct_titles([self.table.header[column].strip() for column in self.texts]) if len(cells) > 1 else []
         given = any(cell is not None and str(cell).strip() for cell in cells)
         state = None if not given else dict(zip(titles, cells, strict=True)) if titles else cells[0]
+        if self._is_request:
+            request = {
+                key: cell for key, cell in zip(self.table.header, row.cells, strict=True) if key in REQUEST_IMAGES
+            }
+            state = with_images(request | {"state": state}, folder=self.table.folder)["state"]
         picture = None if self.image is None else _picture(row.cells[self.image], self.table.folder)
         return beside([picture] if picture else [], state), ""
+
+    @property
+    def _is_request(self) -> bool:
+        return self.table.kind == "jsonl" and [self.table.header[column] for column in self.texts] == ["state"]
 
     def file_of(self, row: Row) -> Path | None:
         """That its state is read from, apart from the table."""
@@ -49,11 +59,13 @@ class States:
     def has_images(self) -> bool:
         if self.table.kind == "folder":
             return any(row.cells[0].lower().endswith(IMAGE_ENDINGS) for row in self.table.rows())
-        return self.image is not None
+        return self.image is not None or (self._is_request and any(key in self.table.header for key in REQUEST_IMAGES))
 
     def _content(self, cell: Any) -> Any:
         if isinstance(cell, str):
             return plain_lines(cell) if self.table.kind == "csv" else cell
+        if _is_pillow(cell):
+            return Image(cell)
         return cell if images_in(cell) else as_json(cell)
 
 
@@ -82,12 +94,14 @@ def _picture(cell: Any, folder: Path) -> Image | None:
     return None if isinstance(cell, float) else Image(cell)
 
 
+def _is_pillow(cell: Any) -> bool:
+    return hasattr(cell, "getexif")
+
+
 def _is_picture(cell: Any) -> bool:
     if isinstance(cell, str):
         return cell.startswith(IMAGE_STARTS) or cell.strip().lower().endswith(IMAGE_ENDINGS)
-    return (
-        isinstance(cell, bytes | Image) or hasattr(cell, "getexif") or (isinstance(cell, Mapping) and "bytes" in cell)
-    )
+    return isinstance(cell, bytes | Image) or _is_pillow(cell) or (isinstance(cell, Mapping) and "bytes" in cell)
 
 
 def _is_prose(cells: Sequence[Any]) -> bool:
@@ -111,12 +125,9 @@ def choose_states(table: Table, reading: Reading, taken: Collection[int] = ()) -
         }
         pictures = [column for column in free if cells[column] and all(map(_is_picture, cells[column]))]
         prose = [column for column in free if column not in pictures and _is_prose(cells[column])]
-        # A column named `state` may well hold Texas or "open", beside the real text.
-        named = [
-            c
-            for name in TEXT_COLUMNS
-            if (c := table.find(name)) in free and (name == "text" or c in prose or not prose)
-        ]
+        # Unless the table was made for training, `state` may well hold Texas or "open", beside the real text.
+        titled = [table.find(name) for name in TEXT_COLUMNS[:: -1 if table.kind == "jsonl" and taken else 1]]
+        named = [c for c in titled if c in free and (taken or c == table.find("text") or c in prose or not prose)]
         if named or image is not None:
             texts = tuple(column for column in named[:1] if column is not None)
         elif (len(pictures) == 1 and not prose) or (table.find(IMAGE_COLUMN) in free and not prose):

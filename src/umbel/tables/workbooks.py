@@ -14,7 +14,7 @@ import xlsxwriter
 from openpyxl.utils.escape import unescape
 
 from umbel.errors import InputError, UmbelError
-from umbel.tables.cells import as_cell_text, as_json
+from umbel.tables.cells import as_cell_text, as_json, encodable
 from umbel.tables.header import filled, with_header
 from umbel.tables.streams import Stream
 from umbel.tables.table import Reading, Row, Table, loosely
@@ -141,7 +141,7 @@ def write_workbook(path: Path, header: Sequence[str], rows: Iterable[Row], forma
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str) -> None:
-    text = text.encode(errors="backslashreplace").decode()
+    text = encodable(text)
     if text.startswith("<r>") and text.endswith("</r>"):  # the writer would take that for its own markup
         sheet.write_rich_string(row, column, text[0], text[1], text[2:])
     else:
