@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 import umbel
 from helpers import SMALL, body_for, computed, request
+from pictures import square
 from serving import Server, wait_until
 from tiny import write_model
 from umbel.adapters import saving
@@ -381,9 +382,22 @@ def test_one_server_offers_several_adapters(run, folder):
         assert {"head", "lora"} < {entry["name"] for entry in server.client.get("/v1/models").json()["models"]}
 
 
-@pytest.mark.parametrize("adapter", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("adapter", sorted(STORED.glob("format-1-*")), ids=lambda path: path.name)
 def test_adapters_stored_by_earlier_releases_give_their_answers(adapter):
     stored = json.loads((STORED / "answers.json").read_text())
     answers = umbel.load(SMALL, adapter=adapter).ask(**stored["request"])
     for name, expected in stored[adapter.name].items():
         assert probabilities_of(answers[name]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("adapter", sorted(STORED.glob("format-2-*")), ids=lambda path: path.name)
+def test_adapters_of_format_2_give_their_answers(adapter):
+    stored = json.loads((adapter / "answers.json").read_text())
+    state = ["a parcel came late", umbel.Image(square("red"))]
+    answers = umbel.load(STORED / "base", adapter=adapter).ask(state, stored["questions"])
+    for name, (readout, loops, numbers) in stored["answers"].items():
+        found = answers[name]
+        assert (found.readout, getattr(found, "loops", None)) == (readout, loops)
+        assert (list(found.box.values()) if found.type == "box" else probabilities_of(found)) == pytest.approx(
+            numbers, abs=1e-4
+        )

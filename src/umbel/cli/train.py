@@ -46,10 +46,15 @@ def register(commands: Any) -> None:
     )
     group.add_argument("--epochs", type=int, metavar="N", help="default: 2 to 8, by the data's size")
     group.add_argument(
-        "--learning-rate", type=float, metavar="R", help="default: 1e-4 for lora, 2e-5 for full; 5x with heads"
+        "--learning-rate",
+        type=float,
+        metavar="R",
+        help="default: 1e-4 for lora, 2e-5 for full; 5x with heads, boxes or loops",
     )
     group.add_argument("--rank", type=int, metavar="N", help=f"of the LoRA (default: {Recipe.rank})")
-    group.add_argument("--batch-states", type=int, metavar="N", help="rows in a step (default: 16, or fewer long ones)")
+    group.add_argument(
+        "--batch-states", type=int, metavar="N", help="rows in a step (default: 16, or fewer if they are long or few)"
+    )
     group.add_argument(
         "--validation", type=float, metavar="SHARE", help=f"of states, held out (default: {Recipe.validation})"
     )

@@ -33,10 +33,11 @@ from umbel.training.resuming import Savepoint
 from umbel.training.team import Team, joined
 
 RATES = {"lora": 1e-4, "full": 2e-5}
-FASTER = 5  # for a new read-out, and the weights under a head; label logits swing wildly at such a rate
+FASTER = 5  # for a new read-out, and the weights under heads or boxes; label logits swing wildly at such a rate
 HEAD_RATE = 0.5  # over the number of features
 BRIDGE_RATE = 1e-4  # a whole matrix moves a row much further than a LoRA does
 BATCH_STATES, BATCH_TOKENS = 16, 2048
+LEAST_STEPS, LEAST_BATCH = 250, 4  # few rows get smaller batches, or they would make too few steps
 LEAST_EPOCHS, MOST_EPOCHS, USUAL_TOKENS = 2, 8, 300_000  # by default, as many epochs as fit in these tokens
 LEAST_CHECKS = 4
 MOST_HELD_OUT = 2000  # states
@@ -101,7 +102,7 @@ def build_objective(module: TreeModule, data: Dataset, recipe: Recipe) -> tuple[
     if recipe.method == "lora":
         # One layer further, because the QK read-outs use the projections of the layer at which they stop.
         module.add_lora(recipe.rank, layers=len(objective.decoder.blocks) + readout.startswith("qk"), seed=recipe.seed)
-    rate = recipe.learning_rate or RATES[recipe.method] * (FASTER if readout == "head" else 1)
+    rate = recipe.learning_rate or RATES[recipe.method] * (FASTER if readout == "head" or data.has_boxes() else 1)
     rates: dict[Tensor, float] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
@@ -140,7 +141,11 @@ def _split(items: list[Item], recipe: Recipe) -> tuple[list[Item], list[Item]]:
 
 def _schedule(items: list[Item], epochs: int, recipe: Recipe) -> list[list[Item]]:
     draw, steps = random.Random(recipe.seed), list[list[Item]]()
-    limits = (recipe.batch_states, math.inf) if recipe.batch_states else (BATCH_STATES, BATCH_TOKENS)
+    limits = (
+        (recipe.batch_states, math.inf)
+        if recipe.batch_states
+        else (min(BATCH_STATES, max(LEAST_BATCH, len(items) * epochs // LEAST_STEPS)), BATCH_TOKENS)
+    )
     for _ in range(epochs):
         order = [replace(item, noise=draw.getrandbits(62)) for item in draw.sample(items, len(items))]
         steps += batches(order, [item.tokens for item in order], *limits)
