@@ -71,6 +71,7 @@ CLEAN = as_csv([HEADER, *ROWS])
         "sep=;\n" + as_csv([HEADER, *ROWS], delimiter=";"),
         "\n\n" + as_csv([HEADER, [], ROWS[0], ["", "", ""], ROWS[1], []]),
         "Tickets of May\n" + CLEAN,
+        f"```csv\n{CLEAN}```\n",
         "Tickets,,\nExported,2024-05-01,\n,,\n" + CLEAN,
         "Tickets, May\n\n" + as_csv([HEADER, *ROWS], delimiter=";"),
         as_csv([[*row, "", ""] for row in (HEADER, *ROWS)]),
@@ -156,7 +157,8 @@ def test_a_workbook_keeps_its_types_and_formats():
     ):
         book.active.append(row)
     book.active["A4"].number_format, book.active["E4"].number_format = "00000", "0%"
-    book.create_sheet("Empty")
+    book.create_sheet("Empty", 0).append(["Read me first"])
+    book.active = 1
     book.save("t.xlsx")
     table = read(None, "t.xlsx")
     assert (
@@ -175,11 +177,12 @@ def test_a_workbook_keeps_its_types_and_formats():
     ]
     assert cells[4].number_format == "0%"
     assert list(pq.read_table(written(table, "o.parquet")).to_pylist()[0].values())[2:5] == [day, moment, 0.25]
-    book["Empty"].append(["text"])
+    book["Empty"].append(["text", "a"])
+    book["Empty"].append(["b", "c"])
     book.save("t.xlsx")
-    with pytest.raises(umbel.InputError, match=r"--sheet from 'Sheet', 'Empty'"):
+    with pytest.raises(umbel.InputError, match=r"--sheet from 'Empty', 'Sheet'"):
         read(None, "t.xlsx")
-    assert read(None, "t.xlsx", sheet="empty").header == ["text"]
+    assert read(None, "t.xlsx", sheet="empty").header == ["text", "a"]
 
 
 def test_parquet_and_jsonl_keep_what_python_would_change():
@@ -205,6 +208,7 @@ def test_parquet_and_jsonl_keep_what_python_would_change():
     ("content", "name", "cause"),
     [
         ("", "t.csv", "is empty"),
+        ("a,b\n", "t.csv", "no rows"),
         ('id,text\n1,"open\n2,b\n', "t.csv", "line 2: a quote"),
         ("text\na\0b", "t.csv", "NUL"),
         (b"PK\x03\x04junk", "t.xlsx", "not a readable xlsx"),

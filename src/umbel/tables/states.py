@@ -135,6 +135,8 @@ def choose_states(table: Table, reading: Reading, taken: Collection[int] = ()) -
         elif len(only := free if len(free) == 1 else prose + pictures) == 1:
             texts = (only[0],)
             _check_title(table, only[0], reading)
+    if not texts and image is None and next(table.rows(), None) is None:
+        raise InputError(f"{table.source} has a header but no rows")
     if (not texts and image is None) or set(texts) & set(taken):
         raise InputError(
             f"{table.where}: choose the text with --text-column, or images with --image-column, from {table.titles()}"

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from umbel.errors import InputError
 from umbel.text.files import encoding_of, read_bytes, source_name, without_nul
 
 BLOCK = 1 << 20
+FENCE = re.compile(r"```\w*\s*")
 MOST_HELD = 1 << 30  # of a pipe, which can be read only once
 
 
@@ -38,13 +40,15 @@ class Stream:
         return "utf-8-sig" if given and name == "utf-8" else name
 
     def lines(self, encoding: str) -> Iterator[str]:
-        """With their line ends as they are."""
-        number = 0
+        """With their line ends as they are. A Markdown fence around the whole, as chat programs write, is blank."""
+        number, fenced = 0, False
         with io.TextIOWrapper(self.open(), encoding, newline="") as file:
             try:
                 for line in file:
                     number += 1
-                    yield without_nul(line, self.source)
+                    is_fence = (fenced or number == 1) and bool(FENCE.fullmatch(line))
+                    fenced |= is_fence
+                    yield "\n" if is_fence else without_nul(line, self.source)
             except UnicodeError:
                 raise InputError(
                     f"{self.source} is not valid {encoding} after line {number}; save it as UTF-8 or give --encoding"

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +16,7 @@ from openpyxl.utils.escape import unescape
 
 from umbel.errors import InputError, UmbelError
 from umbel.tables.cells import as_cell_text, as_json, encodable
-from umbel.tables.header import filled, with_header
+from umbel.tables.header import HEADER_WITHIN, filled, hits, with_header
 from umbel.tables.streams import Stream
 from umbel.tables.table import Reading, Row, Table, loosely
 
@@ -63,25 +64,41 @@ def _value(cell: Any, written: Any) -> Any:
     return value.date() if is_day else value
 
 
-def read_workbook(stream: Stream, folder: Path, reading: Reading, names: Collection[str]) -> Table:
+def _sheet(stream: Stream, given: str | None, names: Collection[str]) -> tuple[str, tuple[str, ...]]:
+    """The only one whose first rows show the names, or look like a table, or hold anything. Also gives a note."""
     with _opened(stream, False) as book:
-        titles = [sheet.title for sheet in book.worksheets if reading.sheet or sheet.sheet_state == "visible"]
-        used = [title for title in titles if any(cell.value is not None for row in _cells(book, title) for cell in row)]
-    chosen = (
-        [title for title in titles if loosely(title) == loosely(reading.sheet)] if reading.sheet else used or titles[:1]
-    )
-    if len(chosen) != 1:
-        raise InputError(f"{stream.source}: choose a sheet with --sheet from {', '.join(map(repr, used))}")
+        starts = {
+            sheet.title: [[cell.value for cell in row] for row in islice(_cells(book, sheet.title), HEADER_WITHIN)]
+            for sheet in book.worksheets
+            if (loosely(sheet.title) == loosely(given) if given else sheet.sheet_state == "visible")
+        }
+        titles = book.sheetnames
+    scores = {
+        title: (
+            any(hits(row, names) for row in rows),
+            sum(len(filled(row)) > 1 for row in rows) > 1,
+            any(map(filled, rows)),
+        )
+        for title, rows in starts.items()
+    }
+    best = [title for title, score in scores.items() if score == max(scores.values())]
+    if not best or (len(best) > 1 and any(scores[best[0]])):
+        raise InputError(f"{stream.source}: choose a sheet with --sheet from {', '.join(map(repr, titles))}")
+    return best[0], (f"reading the sheet {best[0]!r}; --sheet names another",) * (len(scores) > 1)
+
+
+def read_workbook(stream: Stream, folder: Path, reading: Reading, names: Collection[str]) -> Table:
+    sheet, notes = _sheet(stream, reading.sheet, names)
 
     def rows() -> Iterator[Row]:
         with _opened(stream, True) as values, _opened(stream, False) as formulas:
-            for line, (own, written) in enumerate(
-                zip(_cells(values, chosen[0]), _cells(formulas, chosen[0]), strict=True), 1
-            ):
+            for line, (own, written) in enumerate(zip(_cells(values, sheet), _cells(formulas, sheet), strict=True), 1):
                 if filled(cells := [*map(_value, own, written)]):
                     yield Row(line, cells, [cell.number_format for cell in own])
 
-    return with_header(Table(stream.source, "xlsx", [], rows, folder, marked=True), names, reading.header_line, "")
+    return with_header(
+        Table(stream.source, "xlsx", [], rows, folder, notes=notes, marked=True), names, reading.header_line, ""
+    )
 
 
 def check_fit(row: Row, count: int, source: str) -> None:
