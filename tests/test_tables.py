@@ -94,6 +94,7 @@ def test_a_file_reads_like_a_clean_one(content):
         ("Export\n\n TEXT \none\ntext\n", ["one", "text"]),
         ("kind,body\ntext,it came very late\nmail,it is not here\n", ["it came very late", "it is not here"]),
         ("state,comment\nTexas,it came very late\n", ["it came very late"]),
+        ('text\na\n""\n \n\n b\n', ["a", None, " b"]),
         (",text\n0,a\n", ["a"]),
         (",id,body\n0,1,it came very late\n", ["it came very late"]),
         ("编号,内容\n1,包裹今天迟到了很久\n", ["包裹今天迟到了很久"]),

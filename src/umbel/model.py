@@ -320,11 +320,8 @@ class Model:
 
     @cached_property
     def _decider(self) -> Decider:
-        adapter, tokenizer, context = (
-            self._adapter,
-            self._tokenizer,
-            MOST_TOKENS if self._window else self.context_length,
-        )
+        adapter, tokenizer = self._adapter, self._tokenizer
+        context = MOST_TOKENS if self._window else self.context_length
         prompts = (
             KevPrompts(tokenizer, context, self._image_ids)
             if adapter.kev

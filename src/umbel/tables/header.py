@@ -55,16 +55,20 @@ def with_header(sheet: Table, names: Collection[str], line: int | None, advice: 
     elif (index := next((i for i, row in enumerate(sample) if row.line == line), -1)) < 0 and line:
         raise InputError(f"{sheet.source}: --header-line {line} is blank, inside a cell, or past the end")
     if index < 0:
-        header = [f"column {number + 1}" for number in range(max(filled(row.cells)[-1] + 1 for row in sample))]
+        header = [f"column {number + 1}" for number in range(_width(sample))]
     else:
         header = [*map(as_cell_text, sample[index].cells)]
-        used = max(filled(row.cells)[-1] + 1 for row in sample[index:])
+        used = _width(sample[index:])
         header = header[:used] if sheet.kind == "csv" else (header + [""] * used)[:used]
     notes = (f"line {sample[index].line} is the header; what stands above it is left out",) if index > 0 else ()
     rows = _body(sheet, index + 1, len(header), advice)
     return replace(
         sheet, header=header, rows=rows, header_line=sample[index].line * (index >= 0), notes=sheet.notes + notes
     )
+
+
+def _width(rows: Sequence[Row]) -> int:
+    return 1 + max((column for row in rows for column in filled(row.cells)), default=0)
 
 
 def _body(sheet: Table, skipped: int, width: int, advice: str) -> Callable[[], Iterator[Row]]:
