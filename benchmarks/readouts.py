@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import umbel
-from labelled import Result, figures, option_probabilities, read_rows
+from labelled import Result, figures, read_rows
 from umbel.decisions.labels import PRIOR_WEIGHT
 from umbel.decisions.prompts import NO_STATE, Prompts
 from umbel.decisions.questions import read_question
@@ -41,7 +40,7 @@ class Study:
 
     def scores(self, state: Any, readout: Readout) -> np.ndarray:
         (outcome,) = self.engine.run([Job(self.prompts.stem(state), readout.branches())])
-        return np.array(readout.log_probabilities(self.engine.logits(np.concatenate(outcome.rows))))
+        return np.array(readout.log_probabilities(self.engine.logits(np.concatenate(outcome.rows), readout.tokens)))
 
     def with_prior(self, scores: np.ndarray, readout: Readout) -> list[float]:
         if readout.digest not in self.priors:
@@ -68,7 +67,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with a folder for each task")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--split", default="dev")
-    parser.add_argument("--shipped", action="store_true", help="time `model.ask` instead, and compare bf16 with it")
     parser.add_argument("--task", action="append", choices=ROWS, help="may be repeated (default: all)")
     parser.add_argument("--most-rows", type=int, default=100)
     options = parser.parse_args()
@@ -77,8 +75,7 @@ def main() -> None:
         for task in options.task or ROWS:
             count = min(ROWS[task], options.most_rows)
             rows = read_rows(options.data / task, options.split, count)
-            lines = shipped(model, rows) if options.shipped else compared(model, rows, task not in SLOW_TO_ROTATE)
-            for line in lines:
+            for line in compared(model, rows, task not in SLOW_TO_ROTATE):
                 print(json.dumps({"model": name, "task": task, "rows": count} | line), flush=True)
 
 
@@ -90,28 +87,6 @@ def compared(model: umbel.Model, rows: list[Any], rotate: bool) -> Iterator[dict
                 results[readout].append((name, question, probabilities))
     for readout, found in results.items():
         yield {"readout": readout} | figures(found)
-
-
-def shipped(model: umbel.Model, rows: list[Any]) -> Iterator[dict[str, Any]]:
-    by_precision = []
-    for each in (model, umbel.load(model.name, precision="bf16")):
-        start = time.perf_counter()
-        answers = [each.ask(*row) for row in rows]
-        seconds = (time.perf_counter() - start) / len(rows)
-        found = [
-            (name, question, option_probabilities(row_answers[name]))
-            for (_, questions), row_answers in zip(rows, answers, strict=True)
-            for name, question in questions.items()
-        ]
-        by_precision.append([np.array(p) for _, _, p in found])
-        pairs = list(zip(by_precision[0], by_precision[-1], strict=True))
-        yield {
-            "precision": each.precision,
-            "seconds_per_row": seconds,
-            "answers": len(pairs),
-            "flipped": sum(int(a.argmax() != b.argmax()) for a, b in pairs),
-            "largest_change": max(float(np.abs(a - b).max()) for a, b in pairs),
-        } | figures(found)
 
 
 if __name__ == "__main__":

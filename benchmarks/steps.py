@@ -1,4 +1,4 @@
-"""One appended token at depth 2,000 beside transformers' cached step, and many samples beside one."""
+"""One appended token at depth 2,000 beside the peers' cached steps, and many samples beside one."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from functools import partial
 from statistics import median
 
 import umbel
+from umbel.checks import llama_cpp
 from umbel.checks.oracle import Oracle
 
 DEPTH, STEPS, ROUNDS = 2000, 16, 4
@@ -22,20 +23,35 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def appended_token(model: umbel.Model) -> dict[str, float]:
-    ids = random.Random(0).choices(range(model.vocab_size), k=DEPTH)
-    peer, session = Oracle(model._folder.path, threads=model._engine.decoder.ops.threads), model.session()
-    cache = peer.read(ids)
+    """The bytes are those of the packed matrices, the head among them, and of the path's keys and values."""
+    ids, decoder = random.Random(0).choices(range(model.vocab_size), k=DEPTH), model._engine.decoder
+    ops, session = decoder.ops, model.session()
     session.update(ids)
-    ours, theirs = [], []
+    ways: dict[str, Callable[[list[int]], object]] = {"umbel": session.append}
+    if model.precision == "fp32":
+        oracle = Oracle(model._folder.path, threads=ops.threads)
+        cache = oracle.read(ids)
+        ways["transformers"] = lambda new: oracle._run([new], cache=cache, use_cache=True)
+    if not llama_cpp.obstacle(model._folder):
+        peer = llama_cpp.LlamaCpp(model._folder, model.precision, ops.threads, DEPTH + STEPS * ROUNDS, 0)
+        peer.read(ids)
+        ways["llama.cpp"] = peer.append
+    size = packed_bytes(model) + sum(state.numbers().nbytes for state in model.read(ids)._snapshot.states)
+    times, bandwidth = {name: list[float]() for name in ways}, 0.0
     for _ in range(ROUNDS):
-        ours += [seconds(partial(session.append, [token])) for token in ids[:STEPS]]
-        theirs += [seconds(partial(peer._run, [[token]], cache=cache, use_cache=True)) for token in ids[:STEPS]]
-        time.sleep(0.1)  # lets torch's threads stop spinning
-    return {
-        "umbel_ms": 1e3 * median(ours),
-        "transformers_ms": 1e3 * median(theirs),
-        "ratio": median(theirs) / median(ours),
-    }
+        for name, way in ways.items():
+            times[name] += [seconds(partial(way, [token])) for token in ids[:STEPS]]
+            time.sleep(0.1)  # lets its threads stop spinning
+        bandwidth = max(bandwidth, ops.bandwidth(size))
+    report = {f"{name}_ms": 1e3 * median(own) for name, own in times.items()}
+    return report | {"bandwidth_gb": bandwidth / 1e9, "share_of_bandwidth": size / median(times["umbel"]) / bandwidth}
+
+
+def packed_bytes(model: umbel.Model) -> int:
+    """Of a Llama."""
+    decoder = model._engine.decoder
+    each = ([*b.mixer.qkv, b.mixer.o_proj, b.feed.gate, b.feed.up, b.feed.down] for b in decoder.blocks)
+    return sum(matrix.packed.nbytes for matrices in (*each, [decoder.head]) for matrix in matrices)
 
 
 def tokens_per_second(model: umbel.Model, samples: int, seed: int) -> float:
@@ -48,7 +64,8 @@ def tokens_per_second(model: umbel.Model, samples: int, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = umbel.load(parser.parse_args().model)
+    parser.add_argument("--precision", default="fp32")
+    model = umbel.load(**vars(parser.parse_args()))
     rates = [[tokens_per_second(model, samples, 16 * seed) for samples in (1, 16)] for seed in range(ROUNDS)]
     one, many = map(median, zip(*rates, strict=True))
     print(json.dumps({"tokens_per_second_1": one, "tokens_per_second_16": many, "ratio": many / one}))

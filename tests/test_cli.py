@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import asdict
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -41,7 +42,8 @@ def test_json_is_what_the_library_answers(run, model):
     expected, body = model.ask(TEXT, questions), json.loads(out)
     assert (status, err) == (0, "")
     assert [found.pop("x_readout") for found in body["answers"].values()] == ["base"] * 3
-    assert [found | {"readout": "base"} for found in body["answers"].values()] == [*map(asdict, expected.values())]
+    unsent = {"readout": "base", "loops": None, "window": None}
+    assert [found | unsent for found in body["answers"].values()] == [*map(asdict, expected.values())]
     assert list(body["answers"]) == list(questions)
     assert body["usage"] == {"input_tokens": expected.input_tokens, "output_tokens": 0}
     assert body["x_fingerprint"] == model.fingerprint
@@ -69,7 +71,7 @@ def test_files_as_people_save_them(run, tmp_path, encoding, newline):
         (["-"], '{"state": "a",\n "questions": {]}', "broken JSON at line 2, column 16"),
         (["-"], f'{{"state": "a", "questions": {{"q": {NOUL}, "q": {NOUL}}}}}', "duplicate key 'q'"),
         (["-"], f'{{"state": NaN, "questions": {{"q": {NOUL}}}}}', "NaN"),
-        (["-"], f'{{"state": "a", "images": ["x"], "questions": {{"q": {NOUL}}}}}', "images are not supported"),
+        (["-"], f'{{"state": "a", "images": ["x"], "questions": {{"q": {NOUL}}}}}', "not valid base64"),
         (["-"], "[" * 100_000, "nested too deeply"),
         (["-"], "[]", "JSON object"),
         (["--state", "a", "--noul", "Q?", "--noul", "Q?"], "", "duplicate question id"),
@@ -142,6 +144,8 @@ def test_control_verify_fails_when_one_bit_depends_on_company(run, monkeypatch):
 def test_bench_times_the_same_work_every_way(run):
     status, out, _ = run("bench", "--workload", "ticket", "--repeats", "1", "--json")
     ways = json.loads(out)["workloads"]["ticket"]["ways"]
+    if find_spec("llama_cpp"):
+        assert ways.pop("llama.cpp F32")["max_logit_difference"] < 0.05  # its keys and values are fp16
     assert status == 0 and len(ways) == 4
     assert all(way["max_logit_difference"] < 1e-4 and way["cold_seconds"] > 0 for way in ways.values())
     assert "umbel bf16" in run("bench", "--workload", "ticket", "--repeats", "1", "--no-peers", "--also", "bf16")[1]
@@ -150,3 +154,4 @@ def test_bench_times_the_same_work_every_way(run):
 def test_the_workloads_have_their_stated_size(small):
     sizes = [workload.flops(small._engine.decoder) / 1e9 for workload in bench.WORKLOADS.values()]
     assert sizes == pytest.approx([49, 181, 1307], rel=0.01)
+    assert bench.WORKLOADS["page"].skipped_flops(small._engine.decoder) == 2 * (768 - 9) * 3 * 576 * 1536

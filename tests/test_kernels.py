@@ -17,7 +17,7 @@ from umbel.ops.torch import TorchOps
 from umbel.tree.ids import join
 from umbel.tree.plan import Plan
 
-SETS = [*INSTRUCTION_SETS, "emulated_bf16"]
+SETS = [*INSTRUCTION_SETS, "emulated_bf16", "emulated_amx"]
 ROWS = 13  # two tiles and one
 
 

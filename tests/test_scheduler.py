@@ -111,7 +111,7 @@ def test_a_request_that_breaks_the_pass_fails_alone(folder, model, monkeypatch):
     desk = Desk(folder)
     decoder, (poison,) = desk.model._engine.decoder, model.encode("~")
     embed = decoder.embed
-    monkeypatch.setattr(decoder, "embed", lambda ids: 1 / 0 if poison in ids else embed(ids))
+    monkeypatch.setattr(decoder, "embed", lambda ids, seen: 1 / 0 if poison in ids else embed(ids, seen))
     before, bad, after = desk.submit(**request()), desk.submit("~"), desk.submit("late")
     desk.drain(before, bad, after)
     assert isinstance(bad.exception(), ZeroDivisionError)

@@ -1,56 +1,42 @@
 #include "cpu.h"
 
 #include <chrono>
+#include <cstring>
 
 namespace umbel {
-
-namespace sets {
-extern const Kernels generic, emulated_bf16, avx2, avx512, avx512_bf16;
-}
-
 namespace {
 
-std::vector<const Kernels*> runnable_sets() {
-  std::vector<const Kernels*> found;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512bf16")) found.push_back(&sets::avx512_bf16);
-      found.push_back(&sets::avx512);
-    }
-    found.push_back(&sets::avx2);
-  }
-#endif
-  found.push_back(&sets::generic);
-  return found;
-}
-
-const Kernels& set_named(const std::string& name) {
-  for (const Kernels* set : runnable_sets())
-    if (name == set->name) return *set;
-  require(name == sets::emulated_bf16.name, "this machine cannot run that instruction set");
-  return sets::emulated_bf16;
+template <class Action>
+double seconds(Action action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace
 
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names;
-  for (const Kernels* set : runnable_sets()) names.push_back(set->name);
-  return names;
-}
-
-Cpu::Cpu(const std::string& instruction_set, int threads) : kernels(set_named(instruction_set)), workers(threads) {
+Cpu::Cpu(const std::string& instruction_set, int threads) : Set(set_named(instruction_set)), workers(threads) {
   require(threads >= 1, "threads must be at least 1");
 }
 
-double Cpu::peak(Index rounds, bool bf16) {
+double Cpu::peak(Index rounds, Precision precision) {
   std::vector<double> operations(workers.count() * 16);
-  const auto start = std::chrono::steady_clock::now();
-  workers.run(operations.size(), 0, [&](Index task, float*) { operations[task] = kernels.peak(rounds, bf16); });
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  return operations[0] * operations.size() / seconds.count();
+  const double taken = seconds([&] {
+    workers.run(operations.size(), 0, [&](Index task, float*) { operations[task] = products.peak(rounds, form_at(precision)); });
+  });
+  return operations[0] * operations.size() / taken;
+}
+
+double Cpu::bandwidth(Index bytes) {
+  constexpr Index kPiece = 2 << 20;
+  const Index pieces = divide_up(bytes, kPiece);
+  const std::shared_ptr<void> block = Arena().allocate(pieces * kPiece);
+  auto piece = [&](Index number) { return static_cast<float*>(block.get()) + number * kPiece / 4; };
+  workers.run(pieces, 0, [&](Index number, float*) { std::memset(piece(number), 0, kPiece); });
+  auto read = [&](Index number, float* sink) { *sink = kernels.read_through(piece(number), kPiece / 4); };
+  double best = 0;
+  for (int repeat = 0; repeat < 5; ++repeat) best = std::max(best, pieces * kPiece / seconds([&] { workers.run(pieces, 1, read); }));
+  return best;
 }
 
 }  // namespace umbel

@@ -6,14 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "kernels/kernels.h"
 #include "memory.h"
+#include "sets.h"
 #include "workers.h"
 
 namespace umbel {
 
-// The sets that this machine can run, best first.
-std::vector<std::string> instruction_sets();
+enum class Precision { kFp32, kBf16, kInt8 };
 
 // Shapes are checked where Python calls in; the kernels trust them.
 inline void require(bool holds, const char* problem) {
@@ -22,7 +21,7 @@ inline void require(bool holds, const char* problem) {
 
 inline float* row_of(const Rows& rows, Index row) { return rows.data + row * rows.stride; }
 
-struct Cpu {
+struct Cpu : Set {
   Cpu(const std::string& instruction_set, int threads);
 
   template <class Body>
@@ -35,9 +34,15 @@ struct Cpu {
   }
 
   // Operations per second of multiply-adds in registers, on all threads.
-  double peak(Index rounds, bool bf16);
+  double peak(Index rounds, Precision precision);
+  // Bytes per second that all threads read from a block of that size.
+  double bandwidth(Index bytes);
 
-  const Kernels& kernels;
+  // Of the rows in a product.
+  Form form_at(Precision precision) const {
+    return precision == Precision::kInt8 ? Form::kBytes : precision == Precision::kBf16 ? products.bf16_form : Form::kFloats;
+  }
+
   Workers workers;
   Arena arena;
 };

@@ -9,8 +9,8 @@ namespace umbel {
 
 class Matrix {
  public:
-  // `weights` is [outputs, inputs], of bf16 bits if `paired` and of floats otherwise.
-  Matrix(Cpu& cpu, const void* weights, Index outputs, Index inputs, bool paired, std::span<const float> bias);
+  // `weights` is [outputs, inputs] of floats or, as kPairs, of bf16 bits. They keep that form unless `to_bytes`.
+  Matrix(Cpu& cpu, const void* weights, Index outputs, Index inputs, Form form, bool to_bytes, std::span<const float> bias);
 
   const Packed& packed() const { return packed_; }
   Index bytes() const { return round_up(packed_.outputs, kPanel) * packed_.steps * 4; }
@@ -19,7 +19,7 @@ class Matrix {
   void unpack(Index output, float* to) const;
 
  private:
-  // Calls visit(first step, steps, offset of the first word) for each block of one output.
+  // Calls visit(first step, steps, offset of the first word, offset of the scale) for each block of one output.
   template <class Visit>
   void for_each_block(Index output, Visit visit) const;
 
@@ -28,7 +28,7 @@ class Matrix {
   std::vector<float> bias_;
 };
 
-// Runs `job`. With `bf16`, x is first rounded to bf16.
-void multiply(Cpu& cpu, Product job, bool bf16);
+// Runs jobs that share their x, which is first rounded to `precision`.
+void multiply(Cpu& cpu, std::vector<Product> jobs, Precision precision);
 
 }  // namespace umbel

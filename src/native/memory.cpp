@@ -1,21 +1,17 @@
 #include "memory.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <unordered_map>
 #include <vector>
 
+#include "system.h"
+
 namespace umbel {
 namespace {
 
-constexpr Index kCacheLine = 64;
-constexpr Index kHugePage = 2 << 20;
 constexpr Index kSlab = 64 << 20;
 constexpr Index kMostIdleBytes = 64 << 20;
 
@@ -28,7 +24,7 @@ struct IdleBuffers {
 // Never destroyed: arrays may outlive static destructors.
 IdleBuffers& idle() {
   static IdleBuffers* const buffers = [] {
-    pthread_atfork([] { idle().mutex.lock(); }, [] { idle().mutex.unlock(); }, [] { idle().mutex.unlock(); });
+    around_fork([] { idle().mutex.lock(); }, [] { idle().mutex.unlock(); }, [] { idle().mutex.unlock(); });
     return new IdleBuffers;
   }();
   return *buffers;
@@ -52,38 +48,35 @@ Buffer::Buffer(Index floats) : bytes_(size_class(floats * Index(sizeof(float))))
       return;
     }
   }
-  data_ = static_cast<float*>(std::aligned_alloc(kCacheLine, bytes_));
-  if (!data_) throw std::bad_alloc();
+  data_ = static_cast<float*>(allocate_aligned(bytes_));
 }
 
 Buffer::~Buffer() {
   if (bytes_ > kMostIdleBytes / 2) {
-    std::free(data_);
+    free_aligned(data_);
     return;
   }
   IdleBuffers& pool = idle();
   std::lock_guard lock(pool.mutex);
   if (pool.bytes + bytes_ > kMostIdleBytes) {  // start afresh, or sizes no longer in use would hold the room
     for (auto& [size, buffers] : pool.by_size)
-      for (void* buffer : buffers) std::free(buffer);
+      for (void* buffer : buffers) free_aligned(buffer);
     pool.by_size.clear();
     pool.bytes = 0;
   }
-  pool.by_size[bytes_].push_back(data_);
-  pool.bytes += bytes_;
+  try {
+    pool.by_size[bytes_].push_back(data_);
+    pool.bytes += bytes_;
+  } catch (const std::bad_alloc&) {
+    free_aligned(data_);
+  }
 }
 
 std::shared_ptr<void> Arena::allocate(Index bytes) {
   bytes = round_up(bytes, kCacheLine);
   if (!slab_ || used_ + bytes > size_) {
-    const Index size = round_up(std::max(bytes, kSlab), kHugePage), mapped = size + kHugePage;
-    void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    char* aligned = reinterpret_cast<char*>(round_up(reinterpret_cast<Index>(start), kHugePage));
-#ifdef MADV_HUGEPAGE
-    madvise(aligned, size, MADV_HUGEPAGE);
-#endif
-    slab_ = std::shared_ptr<char>(aligned, [=](char*) { munmap(start, mapped); });
+    const Index size = round_up(std::max(bytes, kSlab), kHugePage);
+    slab_ = map_pages(size);
     used_ = 0;
     size_ = size;
   }

@@ -1,7 +1,5 @@
 #include "workers.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -16,6 +14,7 @@
 #endif
 
 #include "memory.h"
+#include "system.h"
 
 namespace umbel {
 namespace {
@@ -23,7 +22,7 @@ namespace {
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 
 std::atomic<int> forks{0};
-const int fork_hook = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+[[maybe_unused]] const bool hooked = (around_fork(nullptr, nullptr, [] { ++forks; }), true);
 
 // Another library may have left this thread flushing subnormals or rounding differently.
 #if defined(__x86_64__)
@@ -32,7 +31,7 @@ struct StandardArithmetic {
   StandardArithmetic() { _mm_setcsr(0x1f80); }
   ~StandardArithmetic() { _mm_setcsr(saved); }
 };
-void pause() { _mm_pause(); }
+void relax() { _mm_pause(); }
 #else
 struct StandardArithmetic {
   std::fenv_t saved;
@@ -42,7 +41,7 @@ struct StandardArithmetic {
   }
   ~StandardArithmetic() { std::fesetenv(&saved); }
 };
-void pause() { asm volatile(""); }
+void relax() { asm volatile(""); }
 #endif
 
 // Whether `ready` came true within kSpinTime. Yields, in case the awaited thread needs this core.
@@ -52,7 +51,7 @@ bool spin_until(Ready ready) {
   do {
     for (int i = 0; i < 128; ++i) {
       if (ready()) return true;
-      pause();
+      relax();
     }
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);

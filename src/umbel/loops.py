@@ -172,7 +172,7 @@ class Looping:
 
     def _logits(self, rows: Rows) -> list[Floats]:
         tokens = self._request.tokens
-        return [row if tokens is None else row[tokens] for row in self._engine.logits(self._ops.to_numpy(rows))]
+        return [*self._engine.logits(self._ops.to_numpy(rows), None if tokens is None else join(tokens))]
 
     def _last_rows(self, decoder: Decoder, paths: list[Ids]) -> Rows:
         (outcome,) = self._engine.view(decoder).run([Job(NO_IDS, [*map(Branch, paths)])])

@@ -25,14 +25,19 @@ struct Rows {
   Index count, width, stride;
 };
 
-// Weights as [panel][block][strip][step][lane] of 32-bit words. A word is one fp32 weight or, if
-// `paired`, the bf16 weights of two consecutive inputs.
+// What a 32-bit word holds: one fp32 number, the bf16 numbers of two consecutive inputs, or four int8 numbers.
+enum class Form { kFloats, kPairs, kBytes };
+
+constexpr int kSpread = 64;        // inputs that are mixed before they are rounded to bytes
+constexpr int kMostTileRows = 16;  // that any set reads at once, so rounded rows need that much room after them
+
+// Weights as [panel][block][strip][step][lane] of words. A block of bytes starts with its kPanel scales.
 struct Packed {
   const uint32_t* words;
   const float* bias;  // padded to whole panels, or null
   Index inputs, outputs;
   Index steps;  // words per output
-  bool paired;
+  Form form;
 };
 
 // out = residual + activation(x·weight) ⊙ (x·up); `residual.data` and `up` may be null.
@@ -41,7 +46,7 @@ struct Product {
   const Packed* weight;
   const Packed* up;
   Activation activation;
-  bool x_paired;  // x went through `round_pairs`
+  Form form;  // of x
 };
 
 // out += a·b, where a[row][step] is at row · row_stride + step · step_stride.
@@ -95,10 +100,19 @@ struct Turn {
   Index group, dim;
 };
 
-struct Kernels {
-  const char* name;
+// The kernels that gain from instructions for narrow numbers.
+struct Products {
   // Scratch: (kBlock + 2 · rows) · kPanel floats. `next_panel` is only a hint for prefetching.
   void (*product)(const Product&, Index first_row, Index rows, Index panel, Index next_panel, float* scratch);
+  Form bf16_form;  // kPairs if the set multiplies them directly
+  void (*round_bf16)(const float* x, Index width, float* out);
+  // Writes 16 words for each kSpread inputs, or part of them; then, for each block, its scale and −128 × its sum.
+  void (*round_bytes)(const float* x, Index width, float* out);
+  // Multiply-adds in registers; returns the operations done.
+  double (*peak)(Index rounds, Form);
+};
+
+struct Kernels {
   void (*plain_product)(const PlainProduct&, Index first_row, Index rows, Index panel);
   // Scratch: rows · group · (2 · padded_dim + 2 · kLanes) + kTileRows · kPage floats.
   void (*attention)(const Attention&, Index first_row, Index rows, Index kv_head, float* scratch);
@@ -108,9 +122,6 @@ struct Kernels {
   // `inputs` are the rows under the taps, oldest first; `weights` is [tap][channel]; `bias` may be null.
   void (*convolve)(const float* const* inputs, const float* weights, const float* bias, Index taps, Index width,
                    Activation, float* out);
-  void (*round_bf16)(const float* x, Index width, float* out);
-  // Null unless the set multiplies bf16 pairs directly. Writes ceil(width / 2) words.
-  void (*round_pairs)(const float* x, Index width, float* out);
   void (*rms_norm)(const float* x, const float* weight, Index width, float epsilon, float offset, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, Index width, float epsilon, float* out);
   void (*rope_angles)(float position, const float* frequencies, Index pairs, float scale, float* out);
@@ -118,8 +129,8 @@ struct Kernels {
   // out = activation(x) ⊙ factor; `factor` may be null.
   void (*gate)(const float* x, const float* factor, Index width, Activation, float* out);
   void (*log_softmax)(const float* x, Index width, float* out);
-  // Multiply-adds in registers; returns the operations done.
-  double (*peak)(Index rounds, bool bf16);
+  // Sums a multiple of 256 floats as fast as memory gives them.
+  float (*read_through)(const float* x, Index count);
 };
 
 }  // namespace umbel

@@ -1,4 +1,4 @@
-// Products of bf16 pairs, for sets that have an instruction for them.
+// Rounding to bf16, and products of bf16 pairs for sets that have an instruction for them.
 #pragma once
 
 #include "simd.h"
@@ -6,26 +6,26 @@
 namespace umbel {
 namespace {
 
-// UMBEL_EMULATE_PAIRS spells the instruction out, so that any machine can test the code around it.
-#if defined(__AVX512BF16__) || defined(UMBEL_EMULATE_PAIRS)
+// UMBEL_EMULATE spells instructions out, so that any machine can test the code around them.
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(UMBEL_EMULATE)
 constexpr bool kHasPairProducts = true;
 #else
 constexpr bool kHasPairProducts = false;
 #endif
 
-UMBEL_INLINE Vec splat_word(const float* from) {
-  uint32_t word;
-  __builtin_memcpy(&word, from, 4);
-  UMBEL_EACH(Floats(Words{} + word));
-}
-
-// sum + a.high · b.high + a.low · b.low, rounded after each product.
+// sum + a.high · b.high + a.low · b.low. Each instruction set rounds it in its own way.
 UMBEL_INLINE Vec add_pair_products(Vec a, Vec b, Vec sum) {
 #if defined(__AVX512BF16__)
   UMBEL_EACH(_mm512_dpbf16_ps(sum.part[i], (__m512bh)a.part[i], (__m512bh)b.part[i]));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  UMBEL_EACH(vbfdotq_f32(sum.part[i], vreinterpretq_bf16_f32(a.part[i]), vreinterpretq_bf16_f32(b.part[i])));
 #else
   return fma(low_half(a), low_half(b), fma(high_half(a), high_half(b), sum));
 #endif
+}
+
+inline void round_floats(const float* x, Index width, float* out) {
+  for (Index i = 0; i < width; i += kLanes) store(out + i, nearest_bf16(load(x + i, width - i)), width - i);
 }
 
 inline void round_pairs(const float* x, Index width, float* out) {

@@ -6,10 +6,6 @@
 namespace umbel {
 namespace {
 
-inline void round_bf16(const float* x, Index width, float* out) {
-  for (Index i = 0; i < width; i += kLanes) store(out + i, nearest_bf16(load(x + i, width - i)), width - i);
-}
-
 UMBEL_INLINE float sum_of_squares(const float* x, Index width) {
   Vec sums = splat(0.0f);
   for (Index i = 0; i < width; i += kLanes) {
@@ -78,6 +74,19 @@ inline void log_softmax(const float* x, Index width, float* out) {
   }
   const Vec log_total = splat(float(logarithm(total)));
   for (Index i = 0; i < width; i += kLanes) store(out + i, (load(x + i, width - i) - top) - log_total, width - i);
+}
+
+// Four streams with prefetches, because one does not fill a core's queues.
+inline float read_through(const float* x, Index count) {
+  Vec sums[4] = {};
+  for (Index i = 0; i < count / 4; i += kLanes) {
+    UMBEL_UNROLL for (int stream = 0; stream < 4; ++stream) {
+      const float* const at = x + stream * (count / 4) + i;
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + 2048), 0, 2);
+      sums[stream] = sums[stream] + load(at);
+    }
+  }
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
-// A vector of 16 floats on every instruction set. Only this file names an intrinsic for them.
+// A vector of 16 floats on every instruction set.
 // Each operation is one correctly rounded IEEE operation per lane, so all sets give the same bits.
 #pragma once
 
 #include <stdint.h>
+
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -12,8 +14,13 @@
 
 #include "kernels.h"
 
+#if defined(__AVX2__) || (defined(__aarch64__) && !defined(UMBEL_EMULATE))
 #define UMBEL_INLINE inline __attribute__((always_inline))
 #define UMBEL_UNROLL _Pragma("GCC unroll 16")
+#else  // the time goes into software multiply-adds, so unrolling would only slow the build
+#define UMBEL_INLINE inline
+#define UMBEL_UNROLL
+#endif
 
 // Internal linkage: the linker must never swap one set's copy of a function for another's.
 namespace umbel {
@@ -30,6 +37,7 @@ constexpr int kRegisters = kLanes / kRegisterLanes;
 
 typedef float Floats __attribute__((vector_size(4 * kRegisterLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kRegisterLanes)));
+typedef int32_t Integers __attribute__((vector_size(4 * kRegisterLanes)));
 typedef float LooseFloats __attribute__((vector_size(4 * kRegisterLanes), aligned(4), may_alias));
 
 UMBEL_INLINE Floats fused(Floats a, Floats b, Floats c) {
@@ -61,23 +69,32 @@ template <class T>
 UMBEL_INLINE T larger(T a, T b) { return a > b ? a : b; }
 
 UMBEL_INLINE Vec splat(float x) { UMBEL_EACH(x - Floats{}); }
+UMBEL_INLINE Vec splat_word(const void* from) {
+  uint32_t word;
+  __builtin_memcpy(&word, from, 4);
+  UMBEL_EACH(Floats(Words{} + word));
+}
 UMBEL_INLINE Vec load(const void* from) { UMBEL_EACH(static_cast<const LooseFloats*>(from)[i]); }
 UMBEL_INLINE void store(void* to, Vec x) {
   UMBEL_UNROLL for (int i = 0; i < kRegisters; ++i) static_cast<LooseFloats*>(to)[i] = x.part[i];
 }
 
+__attribute__((noinline)) inline void copy_floats(const float* from, Index count, float* to) {
+  for (Index i = 0; i < count; ++i) to[i] = from[i];
+}
+
 // The first `count` floats (16 at most), then zeros.
 UMBEL_INLINE Vec load(const float* from, Index count) {
-  if (count >= kLanes) return load(from);
+  if (count >= kLanes) [[likely]] return load(from);
   float lanes[kLanes] = {};
-  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
+  copy_floats(from, count, lanes);
   return load(lanes);
 }
 UMBEL_INLINE void store(float* to, Vec x, Index count) {
-  if (count >= kLanes) return store(to, x);
+  if (count >= kLanes) [[likely]] return store(to, x);
   float lanes[kLanes];
   store(lanes, x);
-  for (Index i = 0; i < count; ++i) to[i] = lanes[i];
+  copy_floats(lanes, count, to);
 }
 
 UMBEL_INLINE Vec operator+(Vec a, Vec b) { UMBEL_EACH(a.part[i] + b.part[i]); }
@@ -101,6 +118,7 @@ UMBEL_INLINE Vec max(Vec a, Vec b) {
   return if_less(b, a, a, b);
 #endif
 }
+UMBEL_INLINE Vec magnitude(Vec x) { UMBEL_EACH(Floats(Words(x.part[i]) & 0x7fffffffu)); }
 UMBEL_INLINE Vec min(Vec a, Vec b) { return if_less(a, b, a, b); }
 
 UMBEL_INLINE bool any_above(Vec x, float limit) {
@@ -134,17 +152,32 @@ UMBEL_INLINE Vec lane_numbers() {
   return load(numbers);
 }
 
+template <int kDistance, int... kLane>
+UMBEL_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(x, Integers{(kLane ^ kDistance)...});
+#endif
+}
+
+// Lane i trades places with lane i ^ kDistance.
+template <int kDistance>
+UMBEL_INLINE Vec swap_lanes(Vec x) {
+  constexpr auto lanes = std::make_integer_sequence<int, kRegisterLanes>{};
+  UMBEL_EACH(swap_lanes<kDistance % kRegisterLanes>(x.part[i ^ kDistance / kRegisterLanes], lanes));
+}
+
 // Folds lane i with lane i + 8, then + 4, + 2 and + 1.
 template <class Combine>
 UMBEL_INLINE float fold(Vec x, Combine combine) {
-  typedef float Four __attribute__((vector_size(16)));
-  Four q[4];
-  store(q, x);
-  const Four four = combine(combine(q[0], q[2]), combine(q[1], q[3]));
-  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+  x = combine(x, swap_lanes<8>(x));
+  x = combine(x, swap_lanes<4>(x));
+  x = combine(x, swap_lanes<2>(x));
+  return combine(x, swap_lanes<1>(x)).part[0][0];
 }
-UMBEL_INLINE float sum_of_lanes(Vec x) { return fold(x, [](auto a, auto b) { return a + b; }); }
-UMBEL_INLINE float max_of_lanes(Vec x) { return fold(x, [](auto a, auto b) { return a > b ? a : b; }); }
+UMBEL_INLINE float sum_of_lanes(Vec x) { return fold(x, [](Vec a, Vec b) { return a + b; }); }
+UMBEL_INLINE float max_of_lanes(Vec x) { return fold(x, [](Vec a, Vec b) { return max(a, b); }); }
 
 }  // namespace
 }  // namespace umbel

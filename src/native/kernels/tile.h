@@ -32,6 +32,10 @@ struct Prefetcher {
   }
 };
 
+inline const float* panel_of(const Packed& weight, Index panel) {
+  return reinterpret_cast<const float*>(weight.words) + panel * weight.steps * kPanel;
+}
+
 #define UMBEL_ROWS UMBEL_UNROLL for (int r = 0; r < R; ++r)
 #define UMBEL_STRIPS UMBEL_UNROLL for (int c = 0; c < C; ++c)
 

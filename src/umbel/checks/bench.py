@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from umbel.checks import oracle
+from umbel.checks import llama_cpp, oracle
 from umbel.errors import UmbelError
 from umbel.model import Model
 from umbel.models.attention import Attention
@@ -44,6 +44,13 @@ class Workload:
                 keys = np.minimum(depths + 1, mixer.window or decoder.context).sum()
                 total += 2 * mixer.heads * mixer.head_dim * int(keys)
         return 2 * total
+
+    def skipped_flops(self, decoder: Decoder) -> int:
+        """The last feed-forward runs on the ends of the prefix and the branches alone."""
+        last = re.compile(rf"\.layers\.{len(decoder.blocks) - 1}\.\w*(mlp|feed_forward|moe)\.")
+        counts = decoder.weight_counts.items() if decoder.has_family else ()
+        unread = self.prefix - 1 + self.branches * (self.length - 1)
+        return 2 * unread * round(sum(count for name, count in counts if last.search(name)))
 
 
 WORKLOADS = {"ticket": Workload(128, 4, 24), "page": Workload(512, 8, 32), "contract": Workload(2048, 64, 32)}
@@ -95,6 +102,18 @@ def _peer_ways(peer: oracle.Oracle, model: Model, prefix: list[int], branches: l
     return ways
 
 
+def _llama_cpp_way(model: Model, prefix: list[int], branches: list[list[int]]) -> Way:
+    tokens, threads = len(prefix) + sum(map(len, branches)), model._engine.decoder.ops.threads
+    peer = llama_cpp.LlamaCpp(model._folder, model.precision, threads, tokens, len(branches))
+
+    def cold() -> Floats:
+        peer.read(prefix)
+        return peer.branch(branches)
+
+    peer.read(prefix[:8])  # maps its weights in
+    return Way(model.precision, cold, lambda: peer.branch(branches))
+
+
 def _timed(run: Callable[[], Floats]) -> tuple[float, Floats]:
     time.sleep(0.05)  # lets the previous way's threads stop spinning
     start = time.perf_counter()
@@ -132,11 +151,18 @@ def benchmark(
 ) -> dict[str, Any]:
     """`models` are one model at one or more precisions; peers run at the first."""
     first, decoder = models[0], models[0]._engine.decoder
-    peer = None
-    if peers and oracle.installed():
-        peer = oracle.Oracle(first._folder.path, first.precision, decoder.ops.threads)
-    elif peers:
-        progress(f"the comparison with transformers {oracle.MISSING}")
+    obstacles = {
+        "transformers": "is not made in int8"
+        if first.precision == "int8"
+        else None
+        if oracle.installed()
+        else oracle.MISSING,
+        "llama.cpp": llama_cpp.obstacle(first._folder),
+    }
+    able = {name for name, obstacle in obstacles.items() if peers and not obstacle}
+    for name in obstacles.keys() - able if peers else ():
+        progress(f"the comparison with {name} {obstacles[name]}")
+    peer = oracle.Oracle(first._folder.path, first.precision, decoder.ops.threads) if "transformers" in able else None
     peaks: dict[str, float] = {}
 
     def measure_peaks() -> None:
@@ -151,8 +177,11 @@ def benchmark(
         workload = WORKLOADS[name]
         tokens = workload.tokens(first.vocab_size)
         ways = {f"umbel {model.precision}": _umbel_way(model, *tokens) for model in models}
+        if "llama.cpp" in able:
+            ways[f"llama.cpp {llama_cpp.FORMATS[first.precision]}"] = _llama_cpp_way(first, *tokens)
         results = _time_ways(ways | (_peer_ways(peer, first, *tokens) if peer else {}), repeats, measure_peaks)
-        workloads[name] = asdict(workload) | {"gflop": workload.flops(decoder) / 1e9, "ways": results}
+        gflop = (workload.flops(decoder) - workload.skipped_flops(decoder)) / 1e9
+        workloads[name] = asdict(workload) | {"gflop": gflop, "ways": results}
     for entry in workloads.values():
         for result in entry["ways"].values():
             peak = peaks.get(result["precision"])

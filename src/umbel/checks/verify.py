@@ -20,7 +20,7 @@ from umbel.ops.interface import Floats
 from umbel.ops.native import NativeOps
 
 # The largest difference that counts as rounding, as a share of the largest logit.
-ROUNDING = {"fp32": 1e-4, "bf16": 0.1}
+ROUNDING = {"fp32": 1e-4, "bf16": 0.1, "int8": 0.1}
 STEM_TOKENS = 70  # past one page of keys
 BRANCH_TOKENS = (1, 2, 7, 13)
 
@@ -59,7 +59,7 @@ def verify(model: Model, load_again: Callable[..., Model], seed: int) -> Iterato
     yield compare(
         f"on {threads} thread(s), not {ops.threads}", load_again(threads=threads).logits(paths), alone, tolerance
     )
-    if isinstance(ops, NativeOps) and model.precision == "fp32":
+    if isinstance(ops, NativeOps) and model.precision != "bf16":
         yield from _instruction_sets(model, ops, load_again, paths[-1])
     yield from _sessions(model, paths, alone, draw, tolerance)
     if tolerance is None:  # elsewhere rounding may tip a draw

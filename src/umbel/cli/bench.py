@@ -15,7 +15,7 @@ NOTES = "workloads (prefix tokens + branches x tokens):\n" + "".join(
 
 
 def register(commands: Any) -> None:
-    summary = "time the standard workloads, beside transformers if it is installed"
+    summary = "time the standard workloads, beside transformers and llama.cpp if they are installed"
     parser = add_command(commands, "bench", summary, run, NOTES, SMALL_MODEL)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)")
     parser.add_argument("--repeats", type=int, default=3, help="the best time counts (default: %(default)s)")

@@ -37,7 +37,7 @@ def add_command(
         "--model", help=f"hub name or folder (default: the adapter's base, or {model}; for images, {VISION_MODEL})"
     )
     group.add_argument("--revision", help="branch, tag or commit on the hub")
-    group.add_argument("--precision", default="fp32", help=f"{' or '.join(PRECISIONS)} (default: %(default)s)")
+    group.add_argument("--precision", default="fp32", help=f"{', '.join(PRECISIONS)} (default: %(default)s)")
     group.add_argument("--device", default="cpu", help="cpu (native, the default), torch, or a torch device")
     group.add_argument("--threads", type=int, help="default: the cores that this process may use")
     group.add_argument("--invariant", action="store_true", help="on a torch device, run in blocks of fixed shape")

@@ -10,6 +10,7 @@ import numpy as np
 from umbel.decisions.prompts import NO_STATE, Prompts
 from umbel.decisions.questions import Question, for_each
 from umbel.decisions.readers import JobRows, Reader, Share
+from umbel.decisions.readout import Readout
 from umbel.engine.engine import Engine
 from umbel.tree.ids import Ids
 
@@ -48,10 +49,16 @@ class LabelReader(Reader):
         unmeasured = {key: own for key, own in wanting.items() if key not in known}
 
         def scores(rows: JobRows) -> dict[str, list[float]]:
-            every_row = [row for job_rows in rows for row in job_rows]
-            logits = self._engine.logits(np.concatenate(every_row)) if every_row else iter(())
-            found = {name: own.log_probabilities(logits) for name, own in readouts.items()}
-            priors = known | {key: own.log_probabilities(logits) for key, own in unmeasured.items()}
+            every_row = (row for job_rows in rows for row in job_rows)
+
+            def read(readout: Readout) -> list[float]:
+                own = [*islice(every_row, len(readout.forks))]
+                return readout.log_probabilities(
+                    self._engine.logits(np.concatenate(own), readout.tokens) if own else ()
+                )
+
+            found = {name: read(own) for name, own in readouts.items()}
+            priors = known | {key: read(own) for key, own in unmeasured.items()}
             self._remember(priors)
             for name, own in readouts.items():
                 if prior := priors.get(tag + own.digest) if own.wants_prior else None:

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Context, Decimal
 
+import numpy as np
+
 from umbel.engine.engine import Branch
 from umbel.errors import ModelError
 from umbel.ops.interface import Floats
@@ -40,6 +42,7 @@ class Readout:
             if len(ways) > 1:
                 self.forks.append((replies[members[0]][:depth], ways))
             open_groups += [(depth + 1, group) for group in ways.values()]
+        self.tokens = join(sorted({token for _, ways in self.forks for token in ways}))  # whose logits it needs
         self.wants_prior = wants_prior and bool(self.forks)
 
     def branches(self, loops: bool = False) -> list[Branch]:
@@ -51,10 +54,12 @@ class Readout:
         return [Branch(join(before), lead=self.prompt) for before, _ in self.forks]
 
     def log_probabilities(self, logits: Iterable[Floats]) -> list[float]:
-        """Takes one row of logits for each of `branches`, and leaves the rest of an iterator alone."""
+        """Takes the logits of `tokens` for each of `branches`."""
         totals = [0.0] * self.count
-        for (_, ways), row in zip(self.forks, logits, strict=False):
-            for share, members in zip(log_softmax(row[list(ways)].tolist()), ways.values(), strict=True):
+        for (_, ways), row in zip(self.forks, logits, strict=True):
+            for share, members in zip(
+                log_softmax(row[np.searchsorted(self.tokens, list(ways))].tolist()), ways.values(), strict=True
+            ):
                 for member in members:
                     totals[member] += share
         for members in self.twins:

@@ -45,4 +45,4 @@ def round_scores(engine: Engine, ids: Ids, rounds: object, scorer: Scorer | None
     if scorer:
         positions = positions_of(ids)[0]
         return [point(scorer, [rows[index] for index in reads], positions[..., reads]) for reads, _ in checked]
-    return [next(engine.logits(rows[reads[0]]))[options].tolist() for reads, options in checked]
+    return [next(engine.logits(rows[reads[0]], options)).tolist() for reads, options in checked]

@@ -168,12 +168,12 @@ class Engine:
         new = [node for node in stem.lineage() if node.parent]
         return [node for node in reversed(new) if node.end in wanted or (partings and len(node.children) > 1)]
 
-    def logits(self, rows: Floats, log_softmax: bool = False) -> Iterator[Floats]:
-        """Each row's logits, made in batches of bounded size."""
+    def logits(self, rows: Floats, tokens: Ids | None = None, log_softmax: bool = False) -> Iterator[Floats]:
+        """Each row's logits, of `tokens` or of the whole vocabulary, made in batches of bounded size."""
         decoder, ops = self.decoder, self.decoder.ops
         for first in range(0, len(rows), LOGIT_ROWS):
             with ops.inference():
-                logits = decoder.logits(ops.from_numpy(rows[first : first + LOGIT_ROWS]))
+                logits = decoder.logits(ops.from_numpy(rows[first : first + LOGIT_ROWS]), tokens)
                 result = ops.to_numpy(ops.log_softmax(logits) if log_softmax else logits)
             yield from result
 

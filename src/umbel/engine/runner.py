@@ -1,6 +1,7 @@
 """Runs a forest through a decoder, pass by pass. Memory follows the pass, not the forest."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,12 +62,17 @@ class ForestRun:
         with ops.inference():
             rows, plan, origins = self._packer.pack(nodes)
             incoming = [self.states[origin] for origin in origins]
+            ends = (start + length for start, length in zip(plan.starts, plan.lengths, strict=True))
+            read = {
+                node: range(end - wanted[node], end) for node, end in zip(nodes, ends, strict=True) if node in wanted
+            }
+            if decoder.skips_unread and not (self._watch or plan.seen) and sum(map(len, read.values())) < len(rows):
+                plan = replace(plan, read=[row for own in read.values() for row in own])
             rows, states = decoder.run(range(len(decoder.blocks)), rows, plan, incoming, self._watch)
             self.states.update(zip((n for n, keep in zip(nodes, plan.keep, strict=True) if keep), states, strict=True))
             for node, start in zip(nodes, plan.starts, strict=True):
-                if node in wanted:
-                    stop = start + len(node.tokens)
-                    self._rows[node] = ops.to_numpy(ops.take(rows, range(stop - wanted[node], stop)))
+                if node in read:
+                    self._rows[node] = ops.to_numpy(ops.take(rows, read[node]))
                 if plan.seen and decoder.pointable:
                     self._picture_rows[node] = tuple(
                         (node.depth + indexes, ops.to_numpy(ops.take(rows, (start + indexes).tolist())))

@@ -78,9 +78,9 @@ class Foreign(Decoder):
             watch(layer, found.hidden_states[layer + 1][0].float())  # type: ignore[misc]
         return found.last_hidden_state[0].float(), list(zip(*own.states, strict=True))
 
-    def vocabulary_logits(self, normed: Tensor) -> Tensor:
+    def vocabulary_logits(self, normed: Tensor, tokens: Ids | None = None) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=normed[None].to(self._model.dtype)).logits
-        return logits[0, :, : self.vocabulary].float()
+        return logits[0, :, slice(self.vocabulary) if tokens is None else tokens.tolist()].float()
 
 
 def _check_halves(decoder: Foreign, model: Any) -> None:
@@ -115,7 +115,7 @@ def _pretrained(folder: Folder, dtype: torch.dtype) -> Any:
         raise ModelError(f"transformers cannot load {folder.name}: {str(error).strip().splitlines()[0]}") from error
     model, report = loaded
     if report["missing_keys"]:
-        raise ModelError(f"the weights have no tensor {min(report['missing_keys'])}")
+        raise UnsupportedError(f"the weights lack {min(report['missing_keys'])}, which transformers needs")
     return model
 
 

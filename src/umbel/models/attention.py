@@ -48,7 +48,7 @@ class Attention:
         self.ops, self.rope, self.norms, self.window, self.gated = weights.ops, rope, norms, window, gated
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim_of(config)
         self.scale = 1 / math.sqrt(self.head_dim) if scale is None else scale
-        self.q_proj, self.k_proj, self.v_proj = self.projections(
+        self.qkv = self.projections(
             weights, [count * self.head_dim for count in (heads * (1 + gated), kv_heads, kv_heads)], width, bias
         )
         self.o_proj = weights.matrix(out_name, width, heads * self.head_dim, bias if out_bias is None else out_bias)
@@ -56,11 +56,11 @@ class Attention:
     def projections(self, weights: Weights, outputs: list[int], inputs: int, bias: bool) -> list[Matrix]:
         return [weights.matrix(f"{name}_proj", size, inputs, bias) for name, size in zip("qkv", outputs, strict=True)]
 
-    def queries(self, x: Rows) -> tuple[Rows, Rows | None]:
-        """Before their norm and RoPE; and the gate, if there is one."""
-        q = self.ops.linear(x, self.q_proj)
+    def projected(self, x: Rows) -> tuple[Rows, Rows, Rows, Rows | None]:
+        """q, k and v before their norms and RoPE; and the gate, if there is one."""
+        q, k, v = self.ops.linears(x, self.qkv)
         q, gate = self.ops.split(q, self.head_dim, self.head_dim) if self.gated else (q, None)
-        return q, gate
+        return q, k, v, gate
 
     def placed(self, q: Rows, k: Rows, layout: Layout) -> tuple[Rows, Rows]:
         if self.norms:
@@ -70,8 +70,8 @@ class Attention:
         return q, k
 
     def __call__(self, x: Rows, layout: Layout, incoming: Incoming, onto: Rows | None = None) -> Mixed:
-        ops, (q, gate) = self.ops, self.queries(x)
-        (q, k), v = self.placed(q, ops.linear(x, self.k_proj), layout), ops.linear(x, self.v_proj)
+        ops, (q, k, v, gate) = self.ops, self.projected(x)
+        q, k = self.placed(q, k, layout)
         mixed, states = ops.attention(q, k, v, layout, incoming, self.head_dim, self.scale, self.window)
         if gate is not None:
             mixed = ops.gate(gate, "sigmoid", mixed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -74,20 +75,36 @@ def fused_mlp(config: Config, weights: Weights, both: Stored, down: Stored, gate
     return GatedMlp(weights.ops, activation_of(config), *matrices)
 
 
+class Halves(ABC):
+    """Only the first half sees other rows or leaves a state."""
+
+    @abstractmethod
+    def mix(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed: ...
+
+    @abstractmethod
+    def finish(self, x: Rows) -> Rows: ...
+
+    def __call__(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
+        x, states = self.mix(x, layout, incoming)
+        return self.finish(x), states
+
+
 @dataclass(frozen=True)
-class Block:
+class Block(Halves):
     mixer_norm: RowWise
     mixer: Mixer
     feed_norm: RowWise | None = None
     feed: FeedForward | None = None
 
-    def __call__(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
-        x, states = self.mixer(self.mixer_norm(x), layout, incoming, onto=x)
-        return self.feed(self.feed_norm(x), onto=x) if self.feed and self.feed_norm else x, states
+    def mix(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
+        return self.mixer(self.mixer_norm(x), layout, incoming, onto=x)
+
+    def finish(self, x: Rows) -> Rows:
+        return self.feed(self.feed_norm(x), onto=x) if self.feed and self.feed_norm else x
 
 
 @dataclass(frozen=True)
-class SandwichBlock:
+class SandwichBlock(Halves):
     """Each half's output passes through one more op before it joins the residual."""
 
     ops: Ops
@@ -98,10 +115,12 @@ class SandwichBlock:
     feed: RowWise
     after_feed: RowWise
 
-    def __call__(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
+    def mix(self, x: Rows, layout: Layout, incoming: Incoming) -> Mixed:
         mixed, states = self.mixer(self.mixer_norm(x), layout, incoming)
-        x = self.ops.add(x, self.after_mixer(mixed))
-        return self.ops.add(x, self.after_feed(self.feed(self.feed_norm(x)))), states
+        return self.ops.add(x, self.after_mixer(mixed)), states
+
+    def finish(self, x: Rows) -> Rows:
+        return self.ops.add(x, self.after_feed(self.feed(self.feed_norm(x))))
 
 
 def standard_block(

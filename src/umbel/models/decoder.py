@@ -19,6 +19,7 @@ class Decoder:
     view_name = "all layers"
     has_family = True  # so its blocks are made of ops
     tower: Tower | None = None
+    skips_unread = True  # it needs no row from the last layer that its caller does not read
     pointable = True  # a read-out may want the rows of pictures in a prefix
 
     def __init__(
@@ -37,11 +38,12 @@ class Decoder:
         self.vocabulary, self.width = config.size("vocab_size"), config.size("hidden_size")
         self.context = config.size("max_position_embeddings")
         self.blocks = [make_block(i, weights / body / "layers" / i) for i in range(config.size("num_hidden_layers"))]
-        self.block_weights = round(sum(weights.sizes))  # that a token passes through
+        self.block_weights = round(sum(weights.sizes.values()))  # that a token passes through
+        self.weight_counts = weights.sizes
         self.recurrent_layers = [i for i, block in enumerate(self.blocks) if not isinstance(block.mixer, Attention)]
-        self.table = self.head = (weights / body).matrix(table, self.vocabulary, self.width)
+        self.table = self.head = (weights / body).matrix(table, self.vocabulary, self.width, delicate=True)
         if not config.flag("tie_word_embeddings") or weights.shape("lm_head.weight"):
-            self.head = weights.matrix("lm_head", self.vocabulary, self.width)
+            self.head = weights.matrix("lm_head", self.vocabulary, self.width, delicate=True)
         weights.skip("*.rotary_emb.inv_freq")
 
     def embed(self, ids: Ids, seen: Seen | None = None) -> Rows:
@@ -57,7 +59,12 @@ class Decoder:
         by_layer = []
         for layer in layers:
             entering = [path[layer] if path else None for path in incoming]
-            rows, states = self.ops.step(self.blocks[layer], rows, layout, entering)
+            if plan.read is not None and layer == layers[-1]:
+                rows, states = self.blocks[layer].mix(rows, layout, entering)
+                if plan.read:
+                    rows = self.ops.put(rows, plan.read, self.blocks[layer].finish(self.ops.take(rows, plan.read)))
+            else:
+                rows, states = self.ops.step(self.blocks[layer], rows, layout, entering)
             by_layer.append(states)
             if (seen := plan.seen) and layer + 1 < len(seen.features):
                 rows = self.ops.put(
@@ -67,10 +74,10 @@ class Decoder:
                 watch(layer, rows)
         return rows, list(zip(*by_layer, strict=True))
 
-    def logits(self, rows: Rows) -> Rows:
-        """Takes rows as the last block leaves them."""
-        return self.vocabulary_logits(self.norm(rows))
+    def logits(self, rows: Rows, tokens: Ids | None = None) -> Rows:
+        """Takes rows as the last block leaves them. With `tokens`, only their columns are computed."""
+        return self.vocabulary_logits(self.norm(rows), tokens)
 
-    def vocabulary_logits(self, normed: Rows) -> Rows:
-        logits = self.ops.linear(normed, self.head)
+    def vocabulary_logits(self, normed: Rows, tokens: Ids | None = None) -> Rows:
+        logits = self.ops.linear(normed, self.head if tokens is None else self.ops.some_outputs(self.head, tokens))
         return self.after_head(logits) if self.after_head else logits

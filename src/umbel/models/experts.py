@@ -22,7 +22,7 @@ class Experts:
         self.ops, self.top, self.renormalise = weights.ops, config.size("num_experts_per_tok"), renormalise
         if self.top > count:
             raise ModelError(f"config.json: num_experts_per_tok is {self.top}, but there are {count} experts")
-        self.router = weights.matrix(names[0], count, width)
+        self.router = weights.matrix(names[0], count, width, delicate=True)
         each = replace(weights / "experts", share=self.top / count)
         if weights.shape(names[1]):
             both, down = weights.take(names[1], count, 2 * inner, width), weights.take(names[2], count, width, inner)

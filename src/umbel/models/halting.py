@@ -35,7 +35,9 @@ class Parts:
     def matrix(self, name: str, outputs: int, inputs: int, start: float | None = None, bias: bool = True) -> Matrix:
         """A matrix's `start` is its diagonal."""
         offset = self.source(f"{name}.bias", (outputs,), 0) if bias else None
-        return self.ops.matrix(PREFIX + name, self.source(f"{name}.weight", (outputs, inputs), start), offset)
+        return self.ops.matrix(
+            PREFIX + name, self.source(f"{name}.weight", (outputs, inputs), start), offset, delicate=True
+        )
 
 
 class Bridge:

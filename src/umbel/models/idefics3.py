@@ -50,7 +50,7 @@ def build_tower(config: Config, processor: Config, weights: Weights) -> Tower:
         Tiles(tile, tile // side // merge, longest, splits, processor.get("resample", int, LANCZOS)),
         read_patches(processor, side, merge),
         patch_embedding(own, "embeddings.patch_embedding", width, side, side),
-        own.matrix("embeddings.position_embedding", (tile // side) ** 2, width),
+        own.matrix("embeddings.position_embedding", (tile // side) ** 2, width, delicate=True),
         tile // side,
         [block(own / "encoder.layers" / i) for i in range(vision.size("num_hidden_layers"))],
         lambda x: ops.linear(ops.regroup(norm(x), merged), projection),

@@ -35,11 +35,11 @@ def load_decoder(
     build_tower, prefixes = TOWERS.get(model_type(config), (None, ("model.visual.",)))
     visual, settings = checkpoint.apart(prefixes), json.dumps(config.values, sort_keys=True)
     names, changed = frozenset(checkpoint.unread()), backbone_only or bool(changes.left())
-    decoder = FAMILIES[model_type(config)](config, Weights(checkpoint, changes, ops, []))
+    decoder = FAMILIES[model_type(config)](config, Weights(checkpoint, changes, ops, {}))
     if left := changes.left():
         raise ModelError(f"the adapter is for another base model: it changes {left[0]}, which {folder.name} lacks")
     if build_tower and visual.unread():
         processor = Config(folder.image_processor())
-        decoder.tower = tower = build_tower(config, processor, Weights(visual, Changes(), tower_ops(), []))
+        decoder.tower = tower = build_tower(config, processor, Weights(visual, Changes(), tower_ops(), {}))
         settings += f"{visual.finish()} {tower.cutter} {tower.patches} {tower.ops.arithmetic}"
     return Loaded(decoder, checkpoint.finish(), settings, names, changed)

@@ -152,7 +152,7 @@ class Looper:
 class Looped(Decoder):
     """A decoder that loops the working tokens of any pass. Each row gains a column: its loops, or 0."""
 
-    pointable = False
+    pointable = skips_unread = False
 
     def __init__(self, looper: Looper) -> None:
         vars(self).update(vars(looper.decoder))
@@ -175,5 +175,5 @@ class Looped(Decoder):
         output = mode.sequence(leaves, ops.stack(trace.outputs) if leaves else None, len(self.blocks))
         return ops.join(output, ops.from_numpy(loop_column(plan, trace.read))), mode.states
 
-    def logits(self, rows: Rows) -> Rows:
-        return super().logits(self.ops.split(rows, self.width, 1)[0])
+    def logits(self, rows: Rows, tokens: Ids | None = None) -> Rows:
+        return super().logits(self.ops.split(rows, self.width, 1)[0], tokens)

@@ -63,7 +63,7 @@ def build_tower(config: Config, processor: Config, weights: Weights) -> Tower:
         cutter,
         read_patches(processor, side, merge, frames),
         patch_embedding(own, "patch_embed.proj", width, frames, side, side),
-        own.matrix("pos_embed", places, width),
+        own.matrix("pos_embed", places, width, delicate=True),
         math.isqrt(places),
         [block(own / "blocks" / i) for i in range(vision.size("depth", 27))],
         merger(own / "merger", width),

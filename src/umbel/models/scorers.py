@@ -41,7 +41,8 @@ class Pointer:
             raise ModelError(f"the pointer head must hold q and k, each a weight [n, {decoder.width}] and a bias [n]")
         self.decoder, self.scale = decoder, 1 / math.sqrt(size)
         self.q, self.k = (
-            decoder.ops.matrix(f"pointer.{side}", tensors[f"{side}.weight"], tensors[f"{side}.bias"]) for side in "qk"
+            decoder.ops.matrix(f"pointer.{side}", tensors[f"{side}.weight"], tensors[f"{side}.bias"], delicate=True)
+            for side in "qk"
         )
 
     def __call__(self, rows: Rows, positions: Ids) -> Rows:
@@ -71,7 +72,7 @@ class LastQk:
         inputs = ops.split(rows, *[self.decoder.width] * len(self.layers))
         for x, norm, mixer in zip(inputs, self.norms, self.layers.values(), strict=True):
             x, dim = norm(x), mixer.head_dim
-            q, k = mixer.queries(x)[0], ops.linear(x, mixer.k_proj)
+            q, k, *_ = mixer.projected(x)
             if self.form == "qk-merged":  # the mean of the heads' outputs is the output of their mean weights
                 q, k = mixer.placed(mean(q, mixer.heads, dim), mean(k, mixer.kv_heads, dim), layout)
                 scale = 1.0

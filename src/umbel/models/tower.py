@@ -52,8 +52,8 @@ class VisionBlock:
     feed: Mlp
 
     def __call__(self, x: Rows, layout: Layout) -> Rows:
-        ops, normed = self.ops, self.mixer_norm(x)
-        q, k, v = (ops.linear(normed, matrix) for matrix in self.qkv)
+        ops = self.ops
+        q, k, v = ops.linears(self.mixer_norm(x), self.qkv)
         if self.rope:
             q, k = (ops.rope(rows, layout, self.rope, self.head_dim) for rows in (q, k))
         x = ops.linear(ops.mutual_attention(q, k, v, self.head_dim, 1 / math.sqrt(self.head_dim)), self.out, x)

@@ -14,6 +14,8 @@ NUMBER_UNIT = 1 << 32
 class Tapped(Decoder):
     """`taps` count the layers before each tap, so 0 is the embedding. It shares the decoder's weights."""
 
+    skips_unread = False
+
     def __init__(self, decoder: Decoder, taps: Sequence[int]) -> None:
         vars(self).update(vars(decoder))
         self._whole = decoder

@@ -18,7 +18,7 @@ class Weights:
     checkpoint: Checkpoint
     changes: Changes
     ops: Ops
-    sizes: list[float]  # of each matrix made so far, in any view, times its share of the tokens
+    sizes: dict[str, float]  # of each matrix made so far, in any view, times its share of the tokens
     prefix: str = ""
     share: float = 1  # of the tokens that pass through these matrices
 
@@ -40,13 +40,13 @@ class Weights:
             if any(fnmatchcase(name, self.prefix + pattern) for pattern in patterns):
                 self.checkpoint.skip(name)
 
-    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False, delicate: bool = False) -> Matrix:
         offset = self.take(f"{name}.bias", outputs) if bias else None
-        return self.pack(name, self.take(f"{name}.weight", outputs, inputs), offset)
+        return self.pack(name, self.take(f"{name}.weight", outputs, inputs), offset, delicate)
 
-    def pack(self, name: str, weight: Stored, bias: Stored | None = None) -> Matrix:
-        self.sizes.append(weight.size * self.share)
-        return self.ops.matrix(self.prefix + name, *self._replaced(name, weight, bias))
+    def pack(self, name: str, weight: Stored, bias: Stored | None = None, delicate: bool = False) -> Matrix:
+        self.sizes[self.prefix + name] = weight.size * self.share
+        return self.ops.matrix(self.prefix + name, *self._replaced(name, weight, bias), delicate)
 
     def vector(self, name: str, *shape: int) -> Vector:
         return self.ops.vector(self.prefix + name, self.changes.replaced(self.prefix + name, self.take(name, *shape)))

@@ -19,6 +19,7 @@ from umbel.model import Model
 from umbel.models.halting import PREFIX, Source
 from umbel.models.looping import Looper, checked_shape
 from umbel.nn.tree import TreeModule
+from umbel.tree.ids import join
 from umbel.tree.leaves import path_rows
 
 TRAINABLE = ("lora", "block", "all")
@@ -167,7 +168,7 @@ class LoopedModule(TreeModule):
             return torch.unflatten(torch.cat(list(parts)), 0, (-1, len(leaves))).transpose(0, 1)[leaves]
 
         outputs = torch.cat(trace.outputs)
-        logits = self._some_logits(outputs, request.tokens) if request.tokens else self._decoder.logits(outputs)
+        logits = self._decoder.logits(outputs, join(request.tokens) if request.tokens else None)
         lineages = path_rows(plan) if hidden else []
         return LoopOutputs(
             by_path([logits]),

@@ -24,7 +24,6 @@ from umbel.models.changes import Changes
 from umbel.models.decoder import Decoder
 from umbel.models.scorers import Pointer, Scorer, make_scorer
 from umbel.ops.torch import TorchOps
-from umbel.ops.torch.linear import TorchMatrix
 from umbel.tree.forest import Node, depth_first
 from umbel.tree.ids import Ids
 from umbel.tree.pictures import positions_of
@@ -127,7 +126,7 @@ class TreeModule(torch.nn.Module):
         def logits(path: Ids, reads: Ids, options: Ids) -> Any:
             if scorer:
                 return scorer(next(rows), positions_of(path)[0][..., reads])[:, 0]
-            return self._decoder.logits(next(rows))[0, options.tolist()]
+            return self._decoder.logits(next(rows), options)[0]
 
         return [[logits(path, *round_) for round_ in each] for path, each in zip(runs, checked, strict=True)]
 
@@ -157,11 +156,6 @@ class TreeModule(torch.nn.Module):
         return Adapter(
             "", *self._model._folder.origin, self._model._loaded.digest, changes, readout, pointer, loop_tensors=loop
         )
-
-    def _some_logits(self, rows: Tensor, tokens: list[int]) -> Tensor:
-        head, after_head = self._decoder.head, self._decoder.after_head
-        logits = self._ops.linear(self._decoder.norm(rows), TorchMatrix(head.weight[tokens], None))
-        return after_head(logits) if after_head else logits
 
     def _scorer(self, readout: str) -> Scorer:
         if readout not in self._scorers:

@@ -91,7 +91,8 @@ class Ops(Protocol):
     def mode(self) -> str:
         """Changes whenever saved states go stale: the weights or the numeric mode changed. Refuses while training."""
 
-    def matrix(self, name: str, weight: Stored, bias: Stored | None) -> Matrix: ...
+    def matrix(self, name: str, weight: Stored, bias: Stored | None, delicate: bool = False) -> Matrix:
+        """A `delicate` one is never rounded to int8. Every table is delicate."""
 
     def vector(self, name: str, values: Stored) -> Vector: ...
 
@@ -120,8 +121,14 @@ class Ops(Protocol):
 
     def embed(self, table: Matrix, ids: Ids) -> Rows: ...
 
+    def some_outputs(self, table: Matrix, ids: Ids) -> Matrix:
+        """A matrix with those outputs alone."""
+
     def linear(self, x: Rows, weight: Matrix, onto: Rows | None = None, activation: Activation = "none") -> Rows:
         """onto + activation(x·weight)"""
+
+    def linears(self, x: Rows, weights: Sequence[Matrix]) -> Sequence[Rows]:
+        """x times each of them."""
 
     def gated_linear(self, x: Rows, gate: Matrix, up: Matrix, activation: Activation) -> Rows:
         """activation(x·gate) ⊙ (x·up)"""

@@ -11,9 +11,9 @@ from umbel.ops import _native
 
 
 def instruction_set() -> str:
-    available = _native.instruction_sets()
-    wanted = os.environ.get("UMBEL_ISA", "").strip().lower() or available[0]
-    if wanted not in available:
+    if not (wanted := os.environ.get("UMBEL_ISA", "").strip().lower()):
+        return _native.instruction_sets()[0]
+    if wanted not in (available := _native.instruction_sets(with_untried=True)):
         raise UnsupportedError(f"UMBEL_ISA={wanted} cannot run here; this machine has {', '.join(available)}")
     return wanted
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,11 @@ from umbel.tree.ids import Ids
 from umbel.tree.plan import Plan
 
 ACTIVATIONS = dict(_native.Activation.__members__)
+
+
+class NativeMatrix(NamedTuple):
+    packed: _native.Matrix
+    precision: _native.Precision  # of the rows that it multiplies
 
 
 class NativeLayout:
@@ -31,25 +37,33 @@ class NativeOps:
         self.precision = precision
         self.threads = threads or usable_cores()
         self.name = isa or instruction_set()
-        self._bf16 = precision == "bf16"
-        # An instruction for bf16 pairs adds each pair's products in another order.
-        self.arithmetic = f"native {precision}" + (" pairs" if self._bf16 and self.name.endswith("bf16") else "")
+        self._precision = _native.Precision[precision]
+        # Each instruction for bf16 pairs adds their products in an order of its own.
+        paired = precision == "bf16" and self.name.endswith(("bf16", "amx"))
+        self.arithmetic = f"native {precision}" + (f" {self.name}" if paired else "")
         self._cpu = _native.Cpu(self.name, self.threads)
 
     def peak(self, rounds: int = 50_000) -> float:
-        """FLOPs per second of multiply-adds in registers, at this precision, on these threads."""
-        return self._cpu.peak(rounds, self._bf16)
+        """Operations per second of multiply-adds in registers, at this precision, on these threads."""
+        return self._cpu.peak(rounds, self._precision)
+
+    def bandwidth(self, size: int) -> float:
+        """Bytes per second that these threads read from a block of `size` bytes."""
+        return self._cpu.bandwidth(size)
 
     def mode(self) -> str:
         return ""  # the weights are its own, and read-only
 
-    def matrix(self, name: str, weight: Stored, bias: Stored | None) -> _native.Matrix:
+    def matrix(self, name: str, weight: Stored, bias: Stored | None, delicate: bool = False) -> NativeMatrix:
+        precision = _native.Precision.fp32 if delicate and self.precision == "int8" else self._precision
         # bf16 checkpoints stay bf16 in fp32 too: widening them later is exact.
-        if self._bf16 or weight.dtype == ml_dtypes.bfloat16:
+        if self.precision == "bf16" or weight.dtype == ml_dtypes.bfloat16:
             weight = np.ascontiguousarray(weight, ml_dtypes.bfloat16).view(np.uint16)
         else:
             weight = np.ascontiguousarray(weight, np.float32)
-        return self._cpu.pack(weight, None if bias is None else self.vector(name, bias))
+        offset = None if bias is None else self.vector(name, bias)
+        packed = self._cpu.pack(weight, offset, precision is _native.Precision.int8)
+        return NativeMatrix(packed, precision)
 
     def vector(self, name: str, values: Stored) -> Floats:
         vector = values.astype(np.float32, order="C").reshape(-1)
@@ -86,21 +100,27 @@ class NativeOps:
     def regroup(self, x: Floats, width: int) -> Floats:
         return x.reshape(-1, width)
 
-    def embed(self, table: _native.Matrix, ids: Ids) -> Floats:
-        return self._cpu.embed(table, ids)
+    def embed(self, table: NativeMatrix, ids: Ids) -> Floats:
+        return self._cpu.embed(table.packed, ids)
+
+    def some_outputs(self, table: NativeMatrix, ids: Ids) -> NativeMatrix:
+        return self.matrix("", self.embed(table, ids), None, delicate=True)
 
     def linear(
-        self, x: Floats, weight: _native.Matrix, onto: Floats | None = None, activation: Activation = "none"
+        self, x: Floats, weight: NativeMatrix, onto: Floats | None = None, activation: Activation = "none"
     ) -> Floats:
-        return self._cpu.linear(x, weight, None, ACTIVATIONS[activation], onto, self._bf16)
+        return self._cpu.linear(x, weight.packed, None, ACTIVATIONS[activation], onto, weight.precision)
+
+    def linears(self, x: Floats, weights: Sequence[NativeMatrix]) -> list[Floats]:
+        return self._cpu.linears(x, [weight.packed for weight in weights], weights[0].precision)
 
     def add_product(self, total: Floats, a: Floats, b: Floats) -> Floats:
         """total += a·b, in place and in fp32, for matrices that are used once. No part of `Ops`."""
         self._cpu.add_product(total, a, np.ascontiguousarray(b))
         return total
 
-    def gated_linear(self, x: Floats, gate: _native.Matrix, up: _native.Matrix, activation: Activation) -> Floats:
-        return self._cpu.linear(x, gate, up, ACTIVATIONS[activation], None, self._bf16)
+    def gated_linear(self, x: Floats, gate: NativeMatrix, up: NativeMatrix, activation: Activation) -> Floats:
+        return self._cpu.linear(x, gate.packed, up.packed, ACTIVATIONS[activation], None, gate.precision)
 
     def experts(self, x: Floats, scores: Floats, experts: Sequence[RowWise], top: int, renormalise: bool) -> Floats:
         chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]

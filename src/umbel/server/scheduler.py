@@ -60,8 +60,8 @@ class Scheduler:
         with self._changed:
             orders = list(self._orders)
         if orders:
+            self.rounds += 1  # first, or a client with its answer might not see it counted
             self._advance(self._choose(orders))
-            self.rounds += 1
         self._drop_finished()
 
     def _reading_of(self, engine: Engine, stem: Ids) -> Reading:

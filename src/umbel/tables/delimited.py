@@ -21,11 +21,18 @@ REGULAR = 0.9  # of the rows have the usual number of cells
 
 def _rows(lines: Iterable[str], separator: str, spaced: bool, source: str, quotes: bool = True) -> Iterator[Row]:
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=spaced and separator != NONE, strict=True, quoting=quoting), 1  # type: ignore[arg-type]
+    reader, line = (
+        csv.reader(
+            lines, delimiter=separator, skipinitialspace=spaced and separator != NONE, strict=True, quoting=quoting
+        ),
+        1,
+    )  # type: ignore[arg-type]
     try:
         for cells in reader:
             is_empty_cell = separator == NONE and cells == [""]  # written as "", unlike a blank line
-            if (is_empty_cell or any(map(str.strip, cells))) and not (line == 1 and _named_separator(separator.join(cells))):
+            if (is_empty_cell or any(map(str.strip, cells))) and not (
+                line == 1 and _named_separator(separator.join(cells))
+            ):
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:

@@ -103,9 +103,9 @@ class LabelObjective(Objective):
     def read(self, rows: Tensor, items: Sequence[Item]) -> list[Tensor]:
         """From one row for each branch."""
         readouts: list[Readout] = [readout for item in items for readout in item.asked]
-        tokens = sorted({0, *(token for readout in readouts for _, ways in readout.forks for token in ways)})
+        tokens = sorted({0, *(token for readout in readouts for token in readout.tokens.tolist())})
         column = {token: place for place, token in enumerate(tokens)}
-        forks = iter(self._module._some_logits(rows, tokens))
+        forks = iter(self._module._decoder.logits(rows, join(tokens)))
         results = []
         for readout in readouts:
             total = 0 * next(forks)[0].expand(readout.count) if not readout.forks else rows.new_zeros(readout.count)

@@ -32,6 +32,7 @@ class Plan:
     positions: Ids  # of each row, for RoPE: one axis, or three
     seen: Seen | None = None
     ids: Ids = field(default_factory=lambda: NO_IDS)
+    read: Sequence[int] | None = None  # if given, the last layer need finish no other row
     prepared: dict[Any, Any] = field(default_factory=dict, init=False)  # by back ends, for all who run this plan
 
     @property

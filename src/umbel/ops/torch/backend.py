@@ -81,7 +81,7 @@ class TorchOps:
         blocks = functional.pad(x, (0, 0, 0, -len(x) % FIXED_ROWS)).contiguous().split(FIXED_ROWS)
         return torch.cat([op(block) for block in blocks])[: len(x)]
 
-    def matrix(self, name: str, weight: Stored, bias: Stored | None) -> TorchMatrix:
+    def matrix(self, name: str, weight: Stored, bias: Stored | None, delicate: bool = False) -> TorchMatrix:
         offset = None if bias is None else self.parameter(f"{name}.bias", bias)
         self.matrices[name] = TorchMatrix(self.parameter(f"{name}.weight", weight), offset)
         return self.matrices[name]
@@ -122,6 +122,12 @@ class TorchOps:
 
     def embed(self, table: TorchMatrix, ids: Ids) -> Tensor:
         return self._rounded(functional.embedding(torch.tensor(ids, device=self.device), table.weight))
+
+    def some_outputs(self, table: TorchMatrix, ids: Ids) -> TorchMatrix:
+        return TorchMatrix(table.weight[ids.tolist()], None)
+
+    def linears(self, x: Tensor, weights: Sequence[TorchMatrix]) -> list[Tensor]:
+        return [self.linear(x, weight) for weight in weights]
 
     def linear(
         self, x: Tensor, weight: TorchMatrix, onto: Tensor | None = None, activation: Activation = "none"

@@ -1,7 +1,6 @@
-// Matrix product. An output is the sum, in order, of one multiply-add chain per block of inputs.
+// Products in fp32 and bf16. An output is the sum, in order, of one multiply-add chain per block of inputs.
 #pragma once
 
-#include "functions.h"
 #include "pairs.h"
 #include "tile.h"
 
@@ -84,33 +83,30 @@ __attribute__((noinline)) void block_of_pairs(BlockTask& task) {
   task.ahead = ahead;
 }
 
-inline const float* panel_of(const Packed& weight, Index panel) {
-  return reinterpret_cast<const float*>(weight.words) + panel * weight.steps * kPanel;
-}
-
 // total[row] = x[row] · one panel of `weight`, while the start of the panel `after` is fetched.
-inline void multiply_panel(const Product& job, const Packed& weight, Index first_row, Index rows, Index panel,
+inline void panel_of_floats(const Product& job, const Packed& weight, Index first_row, Index rows, Index panel,
                            const float* after, float* widened, float* total) {
+  const bool paired = weight.form == Form::kPairs, x_paired = job.form == Form::kPairs;
   const Index tiles = (rows + kTileRows - 1) / kTileRows;
-  const Index block_bytes = kBlock * kPanel * (weight.paired ? 2 : 4);
-  const Index prefetches = kBlock / 2 * (job.x_paired ? 2 * tiles : kPanelStrips + (tiles - 1) * kPanelStrips / strips_for(kTileRows));
+  const Index block_bytes = kBlock * kPanel * (paired ? 2 : 4);
+  const Index prefetches = kBlock / 2 * (x_paired ? 2 * tiles : kPanelStrips + (tiles - 1) * kPanelStrips / strips_for(kTileRows));
   const Index prefetch_stride = (block_bytes + prefetches - 1) / prefetches;
   const float* block = panel_of(weight, panel);
   for (Index start = 0; start < weight.inputs; start += kBlock) {
     const Index inputs = smaller<Index>(kBlock, weight.inputs - start);
-    const Index strip_stride = (weight.paired ? (inputs + 1) / 2 : inputs) * kLanes;
+    const Index strip_stride = (paired ? (inputs + 1) / 2 : inputs) * kLanes;
     const float* next_block = block + kPanelStrips * strip_stride;
     const float* wanted = start + inputs < weight.inputs ? next_block : after;
-    const float* x = job.x.data + first_row * job.x.stride + (job.x_paired ? start / 2 : start);
+    const float* x = job.x.data + first_row * job.x.stride + (x_paired ? start / 2 : start);
     BlockTask task{x, job.x.stride, block, strip_stride, inputs, total, start == 0, {uintptr_t(wanted), prefetch_stride}};
     for (Index row = 0; row < rows; row += kTileRows) {
       with_rows(rows - row, [&](auto count) {
         constexpr int R = count.value;
         if constexpr (kHasPairProducts) {
-          if (job.x_paired) return block_of_pairs<R>(task);
+          if (x_paired) return block_of_pairs<R>(task);
         }
         if (row > 0) return block_of_floats<R, 1>(task);
-        if (!weight.paired) return block_of_floats<R, strips_for(R)>(task);
+        if (!paired) return block_of_floats<R, strips_for(R)>(task);
         if (tiles == 1) return block_of_halves<R, false>(task, widened);
         block_of_halves<kTileRows, true>(task, widened);
         task.weights = widened;
@@ -121,52 +117,6 @@ inline void multiply_panel(const Product& job, const Packed& weight, Index first
     }
     block = next_block;
   }
-}
-
-inline void product(const Product& job, Index first_row, Index rows, Index panel, Index next_panel, float* scratch) {
-  float* const total = scratch + kBlock * kPanel;
-  float* const up_total = total + rows * kPanel;
-  const float* const after = panel_of(*job.weight, next_panel);
-  multiply_panel(job, *job.weight, first_row, rows, panel, job.up ? panel_of(*job.up, panel) : after, scratch, total);
-  if (job.up) multiply_panel(job, *job.up, first_row, rows, panel, after, scratch, up_total);
-
-  const Index first_column = panel * kPanel;
-  const Index columns = smaller<Index>(kPanel, job.out.width - first_column);
-  const float* const bias = job.weight->bias;
-  const float* const up_bias = job.up ? job.up->bias : nullptr;
-  for (Index row = 0; row < rows; ++row) {
-    for (Index c = 0; c < columns; c += kLanes) {
-      const Index column = first_column + c;
-      Vec y = load(total + row * kPanel + c);
-      if (bias) y = y + load(bias + column);
-      y = activate(y, job.activation);
-      if (job.up) {
-        const Vec up = load(up_total + row * kPanel + c);
-        y = y * (up_bias ? up + load(up_bias + column) : up);
-      }
-      if (job.residual.data) y = load(job.residual.data + (first_row + row) * job.residual.stride + column, columns - c) + y;
-      store(job.out.data + (first_row + row) * job.out.stride + column, y, columns - c);
-    }
-  }
-}
-
-// Twelve independent chains, or twice that with 32 registers, keep every multiply-add port busy.
-inline double peak(Index rounds, bool bf16) {
-  constexpr int R = kTileRows, C = strips_for(R);
-  static volatile float source = 1.0f, sink;
-  Tile<R, C> tile;
-  UMBEL_ROWS UMBEL_STRIPS tile.sums[r][c] = splat(source) + lane_numbers();
-  const Vec a = splat(source), b = splat(source * 0x1p-20f);
-  const bool pairs = bf16 && kHasPairProducts;
-  if (pairs) {
-    for (Index i = 0; i < rounds; ++i) UMBEL_ROWS UMBEL_STRIPS tile.sums[r][c] = add_pair_products(a, b, tile.sums[r][c]);
-  } else {
-    for (Index i = 0; i < rounds; ++i) UMBEL_ROWS UMBEL_STRIPS tile.sums[r][c] = fma(a, b, tile.sums[r][c]);
-  }
-  Vec all = splat(sink);
-  UMBEL_ROWS UMBEL_STRIPS all = all + tile.sums[r][c];
-  sink = sum_of_lanes(all) * 0.0f;
-  return double(rounds) * R * C * kLanes * (pairs ? 4 : 2);
 }
 
 }  // namespace

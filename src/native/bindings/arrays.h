@@ -27,17 +27,24 @@ std::span<const T> view(const InputVector<T>& x) {
   return {x.data(), x.shape(0)};
 }
 
+// A new array, whose numbers are yet to be written.
+inline Array blank(Index count, Index width) {
+  auto buffer = std::make_unique<Buffer>(count * width);
+  float* const data = buffer->data();
+  nb::capsule owner(buffer.release(), [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return Array(data, {size_t(count), size_t(width)}, owner);
+}
+
 // Makes a new array and lets `write` fill it, without the GIL.
 template <class Write>
 Array produce(Index count, Index width, Write write) {
-  auto buffer = std::make_unique<Buffer>(count * width);
-  float* const data = buffer->data();
+  Array array = blank(count, width);
+  const Rows out{array.data(), count, width, width};
   {
     nb::gil_scoped_release release;
-    write(Rows{data, count, width, width});
+    write(out);
   }
-  nb::capsule owner(buffer.release(), [](void* held) noexcept { delete static_cast<Buffer*>(held); });
-  return Array(data, {size_t(count), size_t(width)}, owner);
+  return array;
 }
 
 }  // namespace umbel

@@ -13,12 +13,13 @@ using namespace nb::literals;
 
 template <class T>
 Matrix pack(Cpu& cpu, nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu> weights,
-            std::optional<InputVector<float>> bias) {
-  return Matrix(cpu, weights.data(), weights.shape(0), weights.shape(1), sizeof(T) == 2,
-                bias ? view(*bias) : std::span<const float>{});
+            std::optional<InputVector<float>> bias, bool to_bytes) {
+  return Matrix(cpu, weights.data(), weights.shape(0), weights.shape(1), sizeof(T) == 2 ? Form::kPairs : Form::kFloats,
+                to_bytes, bias ? view(*bias) : std::span<const float>{});
 }
 
 Array embed(Cpu& cpu, const Matrix& table, InputVector<int64_t> ids) {
+  require(table.packed().form != Form::kBytes, "an int8 matrix cannot serve as a table");
   return produce(ids.size(), table.packed().inputs, [&](Rows out) {
     const std::vector<int64_t> own(ids.data(), ids.data() + ids.size());
     for (int64_t id : own) require(0 <= id && id < table.packed().outputs, "an id is outside the table");
@@ -27,11 +28,27 @@ Array embed(Cpu& cpu, const Matrix& table, InputVector<int64_t> ids) {
 }
 
 Array linear(Cpu& cpu, InputRows x, const Matrix& weight, const Matrix* up, Activation activation,
-             std::optional<InputRows> residual, bool bf16) {
+             std::optional<InputRows> residual, Precision precision) {
   return produce(x.shape(0), weight.packed().outputs, [&](Rows out) {
     const Packed* up_weight = up ? &up->packed() : nullptr;
-    multiply(cpu, {view(x), residual ? view(*residual) : Rows{}, out, &weight.packed(), up_weight, activation, false}, bf16);
+    multiply(cpu, {{view(x), residual ? view(*residual) : Rows{}, out, &weight.packed(), up_weight, activation, {}}}, precision);
   });
+}
+
+std::vector<Array> linears(Cpu& cpu, InputRows x, const std::vector<const Matrix*>& weights, Precision precision) {
+  std::vector<Array> results;
+  std::vector<Product> jobs;
+  for (const Matrix* weight : weights) {
+    require(weight, "a product needs a matrix");
+    const Index count = x.shape(0), width = weight->packed().outputs;
+    const Rows out{results.emplace_back(blank(count, width)).data(), count, width, width};
+    jobs.push_back({view(x), {}, out, &weight->packed(), nullptr, Activation::kNone, {}});
+  }
+  {
+    nb::gil_scoped_release release;
+    multiply(cpu, std::move(jobs), precision);
+  }
+  return results;
 }
 
 // `a` may have any strides.
@@ -114,7 +131,12 @@ void bind_mixers(nb::module_& module, nb::class_<Cpu>& cpu);
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model held by a daemon thread at exit is no leak
-  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_sets", instruction_sets, "with_untried"_a = false);
+
+  nb::enum_<Precision>(module, "Precision")
+      .value("fp32", Precision::kFp32)
+      .value("bf16", Precision::kBf16)
+      .value("int8", Precision::kInt8);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
@@ -132,10 +154,12 @@ NB_MODULE(_native, module) {
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def(nb::init<const std::string&, int>())
       .def("peak", &Cpu::peak, nb::call_guard<nb::gil_scoped_release>())
-      .def("pack", pack<float>, "weights"_a.noconvert(), "bias"_a.none())
-      .def("pack", pack<uint16_t>, "weights"_a.noconvert(), "bias"_a.none())
+      .def("bandwidth", &Cpu::bandwidth, nb::call_guard<nb::gil_scoped_release>())
+      .def("pack", pack<float>, "weights"_a.noconvert(), "bias"_a.none(), "to_bytes"_a)
+      .def("pack", pack<uint16_t>, "weights"_a.noconvert(), "bias"_a.none(), "to_bytes"_a)
       .def("embed", embed)
-      .def("linear", linear, "x"_a, "weight"_a, "up"_a.none(), "activation"_a, "residual"_a.none(), "bf16"_a)
+      .def("linear", linear, "x"_a, "weight"_a, "up"_a.none(), "activation"_a, "residual"_a.none(), "precision"_a)
+      .def("linears", linears)
       .def("add_product", add_product, "out"_a.noconvert(), "a"_a, "b"_a)
       .def("rms_norm", rms_norm)
       .def("layer_norm", layer_norm)

@@ -1,0 +1,142 @@
+// Products on Intel's matrix unit. Sixteen steps of a packed strip are one of its tiles as they lie.
+#pragma once
+
+#ifdef UMBEL_AMX
+
+#include "bytes.h"
+#include "pairs.h"
+
+namespace umbel {
+namespace {
+
+constexpr int kAmxRows = kMostTileRows, kAmxSteps = 16;
+
+// Sixteen rows by one panel of sums. A row's sums depend on no other row, so rows past the end do no harm.
+#ifdef UMBEL_EMULATE
+struct MatrixUnit {
+  Vec sums[kAmxRows][kPanelStrips];
+
+  void clear() {
+    for (auto& row : sums)
+      for (Vec& strip : row) strip = splat(0.0f);
+  }
+
+  void add(Form form, const float* x, Index x_stride, const float* weights, Index strip_stride) {
+    for (int r = 0; r < kAmxRows; ++r)
+      for (int c = 0; c < kPanelStrips; ++c)
+        for (int step = 0; step < kAmxSteps; ++step) {
+          const Vec a = splat_word(x + r * x_stride + step), b = load(weights + c * strip_stride + step * kLanes);
+          Vec& sum = sums[r][c];
+          sum = form == Form::kPairs ? add_pair_products(a, b, sum) : add_unsigned(a, b, sum);
+        }
+  }
+
+  static Vec add_unsigned(Vec x, Vec weights, Vec sum) {
+    for (int i = 0; i < kRegisters; ++i)
+      for (int shift = 0; shift < 32; shift += 8)
+        sum.part[i] = Floats(Words(sum.part[i]) +
+                             Words(Integers(Words(x.part[i]) << shift) >> 24) * (Words(weights.part[i]) << shift >> 24));
+    return sum;
+  }
+
+  void write(float* to) { __builtin_memcpy(to, sums, sizeof sums); }
+};
+#else
+struct MatrixUnit {
+  MatrixUnit() {
+    struct alignas(64) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    } static constexpr shapes;
+    _tile_loadconfig(&shapes);
+  }
+  ~MatrixUnit() { _tile_release(); }
+
+  void clear() {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+
+#define UMBEL_FOUR_STRIPS(multiply)                     \
+  _tile_loadd(5, weights, 64);                          \
+  multiply(0, 4, 5);                                    \
+  _tile_loadd(6, weights + strip_stride, 64);           \
+  multiply(1, 4, 6);                                    \
+  _tile_loadd(7, weights + 2 * strip_stride, 64);       \
+  multiply(2, 4, 7);                                    \
+  _tile_loadd(5, weights + 3 * strip_stride, 64);       \
+  multiply(3, 4, 5)
+
+  UMBEL_INLINE void add(Form form, const float* x, Index x_stride, const float* weights, Index strip_stride) {
+    asm volatile("" ::: "memory");  // GCC's tile loads do not say that they read memory
+    _tile_loadd(4, x, 4 * x_stride);
+    if (form == Form::kPairs) {
+      UMBEL_FOUR_STRIPS(_tile_dpbf16ps);
+    } else {
+      UMBEL_FOUR_STRIPS(_tile_dpbsud);
+    }
+  }
+
+  void write(float* to) {
+    _tile_stored(0, to, 4 * kPanel);
+    _tile_stored(1, to + kLanes, 4 * kPanel);
+    _tile_stored(2, to + 2 * kLanes, 4 * kPanel);
+    _tile_stored(3, to + 3 * kLanes, 4 * kPanel);
+  }
+};
+#endif
+
+// By the weights' shape alone.
+inline bool fits_amx(const Product& job) {
+  return job.form == Form::kBytes || (job.form == Form::kPairs && job.weight->steps % kAmxSteps == 0);
+}
+
+UMBEL_INLINE Vec add_words(Vec a, Vec b) { UMBEL_EACH(Floats(Words(a.part[i]) + Words(b.part[i]))); }
+
+inline void panel_on_amx(const Product& job, const Packed& weight, Index first_row, Index rows, Index panel, float* sums,
+                         float* total) {
+  const bool bytes = job.form == Form::kBytes;
+  const Index all_steps = bytes ? byte_steps(weight.inputs) : weight.steps, block_steps = kBlock / (bytes ? 4 : 2);
+  const Index stride = job.x.stride;
+  MatrixUnit unit;
+  for (Index row = 0; row < rows; row += kAmxRows, total += kAmxRows * kPanel) {
+    const Index count = smaller<Index>(kAmxRows, rows - row);
+    const float* const x = job.x.data + (first_row + row) * stride;
+    const float *block = panel_of(weight, panel), *notes = x + all_steps;
+    for (Index start = 0; start < all_steps; start += block_steps, notes += 2) {
+      const Index steps = smaller(block_steps, all_steps - start);
+      const float* const words = block + (bytes ? kPanel : 0);
+      if (bytes || !start) unit.clear();
+      for (Index step = 0; step < steps; step += kAmxSteps)
+        unit.add(job.form, x + start + step, stride, words + step * kLanes, steps * kLanes);
+      if (bytes) {
+        unit.write(sums);
+        for (Index r = 0; r < count; ++r)
+          UMBEL_UNROLL for (int c = 0; c < kPanel; c += kLanes)
+            add_scaled(add_words(load(sums + r * kPanel + c), splat_word(notes + r * stride + 1)), load(block + c),
+                       splat(notes[r * stride]), !start, total + r * kPanel + c);
+      }
+      block = words + steps * kPanel;
+    }
+    if (bytes) continue;
+    unit.write(sums);
+    __builtin_memcpy(total, sums, count * kPanel * sizeof(float));
+  }
+}
+
+// Its operands come from the L1 cache, as they must in any product.
+inline double amx_peak(Index rounds, Form form) {
+  alignas(64) static const float operand[kAmxSteps * kLanes] = {1, 2, 3};
+  MatrixUnit unit;
+  unit.clear();
+  for (Index i = 0; i < rounds; ++i) unit.add(form, operand, kLanes, operand, 0);
+  return 2.0 * rounds * kAmxRows * kPanel * kAmxSteps * (form == Form::kBytes ? 4 : 2);
+}
+
+}  // namespace
+}  // namespace umbel
+
+#endif

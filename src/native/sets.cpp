@@ -1,0 +1,113 @@
+#include "sets.h"
+
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+namespace umbel {
+
+namespace kernels {
+extern const Kernels generic, avx2, avx512;
+}
+namespace products {
+extern const Products generic, emulated_bf16, emulated_amx, avx2, avx512, avx512_vnni, avx512_bf16, amx, neon_dot, neon_bf16;
+}
+
+namespace {
+
+#if defined(__x86_64__)
+
+struct Leaf {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  Leaf(unsigned number, unsigned sub) { __get_cpuid_count(number, sub, &a, &b, &c, &d); }
+};
+
+template <class... Bits>
+bool has(unsigned word, Bits... bits) {
+  return ((word >> bits & 1) && ...);
+}
+
+// Linux hands out the matrix registers only on request.
+bool may_use_tiles() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
+
+void add_extensions(std::vector<Set>& sets, bool with_untried) {
+  const Leaf basic(1, 0), extended(7, 0), more(7, 1);
+  if (!has(basic.c, 12 /* FMA */, 27 /* XGETBV */)) return;
+  unsigned saved, unused;  // the registers that the system keeps across a switch
+  asm("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+  if (!has(saved, 1, 2) || !has(extended.b, 5 /* AVX2 */)) return;
+  sets.push_back({"avx2", kernels::avx2, products::avx2});
+  if (!has(saved, 5, 6, 7) || !has(extended.b, 16 /* F */, 17 /* DQ */, 30 /* BW */, 31 /* VL */)) return;
+  sets.push_back({"avx512", kernels::avx512, products::avx512});
+  if (!has(extended.c, 11 /* VNNI */)) return;
+  sets.push_back({"avx512_vnni", kernels::avx512, products::avx512_vnni});
+  if (!has(more.a, 5 /* BF16 */)) return;
+  sets.push_back({"avx512_bf16", kernels::avx512, products::avx512_bf16});
+  if (with_untried && has(saved, 17, 18) && has(extended.d, 22 /* BF16 */, 24 /* TILE */, 25 /* INT8 */) && may_use_tiles())
+    sets.push_back({"amx", kernels::avx512, products::amx});
+}
+
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+
+void add_extensions(std::vector<Set>& sets, bool) {
+#ifdef __linux__
+  const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+#else
+  auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  const bool dot = has("hw.optional.arm.FEAT_DotProd"), bf16 = has("hw.optional.arm.FEAT_BF16");
+#endif
+  if (dot) sets.push_back({"neon_dot", kernels::generic, products::neon_dot});
+  if (dot && bf16) sets.push_back({"neon_bf16", kernels::generic, products::neon_bf16});
+}
+
+#else
+
+void add_extensions(std::vector<Set>&, bool) {}
+
+#endif
+
+// Worst first.
+std::vector<Set> runnable_sets(bool with_untried) {
+  std::vector<Set> sets{{"generic", kernels::generic, products::generic}};
+  add_extensions(sets, with_untried);
+  return sets;
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets(bool with_untried) {
+  std::vector<std::string> names;
+  for (const Set& set : runnable_sets(with_untried)) names.insert(names.begin(), set.name);
+  return names;
+}
+
+Set set_named(const std::string& name) {
+  std::vector<Set> sets = runnable_sets(name == "amx");
+  sets.push_back({"emulated_bf16", kernels::generic, products::emulated_bf16});
+  sets.push_back({"emulated_amx", kernels::generic, products::emulated_amx});
+  for (const Set& set : sets)
+    if (name == set.name) return set;
+  throw std::invalid_argument("this machine cannot run that instruction set");
+}
+
+}  // namespace umbel
