@@ -13,7 +13,11 @@ namespace umbel {
 namespace {
 
 constexpr Index kSlab = 64 << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr Index kMostIdleBytes = 0;  // a recycled buffer would hide a use after free
+#else
 constexpr Index kMostIdleBytes = 64 << 20;
+#endif
 
 struct IdleBuffers {
   std::mutex mutex;

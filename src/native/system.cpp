@@ -17,7 +17,7 @@ namespace {
 
 struct OutOfMemory : std::bad_alloc {
   explicit OutOfMemory(Index bytes) {
-    std::snprintf(message, sizeof message, "out of memory: the system refused another %.1f MB", bytes / 1e6);
+    std::snprintf(message, sizeof message, "out of memory: the system refused another %lld bytes", static_cast<long long>(bytes));
   }
   const char* what() const noexcept override { return message; }
   char message[80];

@@ -1,6 +1,5 @@
 """The reader that needs no training: the likelihood of each option's own text as the model's reply."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from itertools import islice
@@ -12,6 +11,7 @@ from umbel.decisions.questions import Question, for_each
 from umbel.decisions.readers import JobRows, Reader, Share
 from umbel.decisions.readout import Readout
 from umbel.engine.engine import Engine
+from umbel.locks import leaf_lock
 from umbel.tree.ids import Ids
 
 MOST_PRIORS = 4096
@@ -27,7 +27,7 @@ class LabelReader(Reader):
         self._engine, self._prompts, self._trained = engine, prompts, trained
         self._blank_stem = prompts.stem(NO_STATE)
         self._priors: OrderedDict[bytes, list[float]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = leaf_lock()
 
     def accepts(self, question: Question) -> bool:
         return True

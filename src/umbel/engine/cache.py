@@ -1,6 +1,5 @@
 """The prefix cache. It can save time, and can never change an answer."""
 
-import threading
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from umbel.engine.snapshot import START, Snapshot
+from umbel.locks import leaf_lock
 from umbel.tree.ids import Ids, frozen, shared_length
 from umbel.tree.pictures import pictures_of
 
@@ -31,7 +31,7 @@ class PrefixCache:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._lock = threading.Lock()
+        self._lock = leaf_lock()
         self._entries: OrderedDict[bytes, Snapshot] = OrderedDict()
         self._keys: list[bytes] = []  # sorted, so a path's longest match is its neighbour
         self._users: dict[int, int] = {}  # of each block of memory
@@ -60,9 +60,8 @@ class PrefixCache:
             self._entries.move_to_end(key)
             self._stats.hits += 1
             self._stats.reused_tokens += depth
-            return replace(self._entries[key].cut(depth), ids=ids[:depth]) if pictures_of(ids) else self._entries[
-                key
-            ].cut(depth), shared
+            found = self._entries[key].cut(depth)
+            return replace(found, ids=ids[:depth]) if pictures_of(ids) else found, shared
 
     def peek(self, tag: bytes, ids: Ids, recurrent: bool) -> int:
         """The depth that `find` would give. It counts as no use."""

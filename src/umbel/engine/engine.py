@@ -1,6 +1,5 @@
 """The one way in: jobs become a forest, and come back as snapshots and rows."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +14,7 @@ from umbel.engine.features import FeatureCache
 from umbel.engine.runner import ForestRun
 from umbel.engine.snapshot import START, Snapshot
 from umbel.errors import ContextError, InputError, StaleError
+from umbel.locks import leaf_lock
 from umbel.models.decoder import Decoder, Watch
 from umbel.ops.interface import Floats
 from umbel.tree.forest import Node
@@ -60,7 +60,7 @@ class Outcome:
 class Tally:
     def __init__(self) -> None:
         self.computed_tokens = 0
-        self._lock = threading.Lock()
+        self._lock = leaf_lock()
 
     def add(self, tokens: int) -> None:
         with self._lock:

@@ -1,6 +1,5 @@
 """The features of pictures: a cache of them, and their way into a pass."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from umbel.engine.cache import CacheStats
+from umbel.locks import leaf_lock
 from umbel.models.decoder import Decoder
 from umbel.models.tower import Tower
 from umbel.ops.interface import Floats, Rows
@@ -22,7 +22,7 @@ class FeatureCache:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._lock = threading.Lock()
+        self._lock = leaf_lock()
         self._entries: OrderedDict[tuple[Tower, str, str], Floats] = OrderedDict()
         self._stats = CacheStats()
 

@@ -1,17 +1,18 @@
 """The answers so far, beside the output: a line that says whose they are, and then a line for each row."""
 
-import fcntl
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from umbel.adapters.saving import reported
 from umbel.errors import InputError
 
+LOCKED_BYTE = 1 << 40  # past all content, because Windows keeps even this process from reading it
 FORMAT = 1
 SYNC_SECONDS = 5
 
@@ -21,6 +22,19 @@ def _entry(line: bytes) -> Any:
     with suppress(ValueError):
         return json.loads(line) if line.endswith(b"\n") else None
     return None
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Until it is closed."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        file.seek(LOCKED_BYTE)
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class Journal:
@@ -38,8 +52,8 @@ class Journal:
 
     def _begin(self, signature: Mapping[str, str], restart: bool) -> None:
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            _lock(self._file)
+        except (BlockingIOError, PermissionError):
             raise InputError(f"another run is writing {self.path}") from None
         with self.path.open("rb") as file:
             first, end = file.readline(), 0

@@ -152,9 +152,12 @@ class TorchOps:
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top]
         best = (scores if renormalise else self.log_softmax(scores)).gather(1, chosen)
         shares, total = self.gate(self.log_softmax(best) if renormalise else best, "exp"), torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
-            rows, rank = torch.where(chosen == expert)
-            total = total.index_add(0, rows, shares[rows, rank, None] * experts[expert](x[rows]))
+        choices = chosen.flatten()
+        # The one place where the host waits for a device: each expert's count of rows is a shape.
+        counts = (choices[:, None] == torch.arange(len(experts), device=x.device)).sum(0).tolist()
+        for expert, own in zip(experts, choices.argsort(stable=True).split(counts), strict=True):
+            if len(own):
+                total = total.index_add(0, own // top, shares.flatten()[own, None] * expert(x[own // top]))
         return total
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
