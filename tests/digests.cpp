@@ -57,7 +57,7 @@ uint64_t products(Cpu& one, Cpu& three, Precision precision) {
 }
 
 uint64_t mixers(Cpu& cpu) {
-  const Plan plan({600, 9, 66}, {-1, 0, 0}, {0, 600, 600}, {false, false, false});
+  const Plan plan({1000, 9, 66}, {-1, 0, 0}, {0, 1000, 1000}, {false, false, false});
   const Numbers q(plan.rows, 80, 1), k(plan.rows, 40, 2), v(plan.rows, 40, 3), gates(plan.rows, 2, 4), taps(4, 80, 5);
   Numbers out(plan.rows, 80), narrow(plan.rows, 40);
   attend(cpu, plan, {nullptr}, q.rows, k.rows, v.rows, 20, 0.9f, 0, true, out.rows);
@@ -68,7 +68,7 @@ uint64_t mixers(Cpu& cpu) {
   cpu.kernels.layer_norm(q.values.data(), k.values.data(), v.values.data(), 70, 1e-5f, row_of(out.rows, 0));
   cpu.kernels.log_softmax(q.values.data(), 70, row_of(out.rows, 1));
   cpu.kernels.rope_angles(1234, k.values.data(), 20, 1, row_of(out.rows, 2));
-  cpu.kernels.rope(q.values.data(), row_of(out.rows, 2), 20, 70, row_of(out.rows, 3));
+  cpu.kernels.rope(q.values.data(), row_of(out.rows, 2), 20, 70, 70, row_of(out.rows, 3));
   return digest(result, out.values);
 }
 

@@ -106,6 +106,28 @@ def test_attention_matches_its_twin_and_never_touches_a_sibling(isa, window, hea
     assert same_bits(poisoned[others], clean[others])
 
 
+@pytest.mark.parametrize("window", [0, 40, 1100])
+def test_attention_over_several_segments_has_the_same_bits_row_by_row(window):
+    count, settings = 2100, (8, 0.5, window)
+    q, k, v = (normal(seed, count, width) for seed, width in enumerate((32, 16, 16)))
+    k[1500] *= 30  # a score far above all before it
+    ops, twin = NativeOps("fp32", 3), TorchOps()
+    whole, (state,) = ops.attention(q, k, v, ops.layout(chain(range(count))), [None], *settings)
+    expected, _ = twin.attention(*map(torch.tensor, (q, k, v)), twin.layout(chain(range(count))), [None], *settings)
+    np.testing.assert_allclose(whole, expected, atol=2e-5)
+    for isa in INSTRUCTION_SETS:
+        other = NativeOps("fp32", 2, isa)
+        for start, rows in [(1023, 1), (1022, 3), (1024, 1), (1050, 20), (1500, 2), (2047, 2), (2099, 1)]:
+            layout, own = other.layout(Plan((rows,), (-1,), (start,), (False,), join([]))), slice(start, start + rows)
+            assert same_bits(
+                other.attention(q[own], k[own], v[own], layout, [state.cut(start)], *settings)[0], whole[own]
+            )
+
+    k[:1024] = np.nan
+    damaged, _ = ops.attention(q, k, v, ops.layout(chain(range(count))), [None], *settings)
+    assert np.isnan(damaged[-1]).all() if window != 40 else same_bits(damaged[-1], whole[-1])
+
+
 def test_shapes_are_checked_at_the_boundary():
     ops, x = NativeOps(), normal(0, 4, 8)
     matrix, layout = ops.matrix("w", normal(1, 5, 8), None), ops.layout(chain(range(4)))

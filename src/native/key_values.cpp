@@ -2,14 +2,16 @@
 
 #include <cstring>
 
+#include "attention.h"
+
 namespace umbel {
 namespace {
 
-Index key_offset(Index head_dim, Index slot, Index channel) {
-  return (slot / kLanes * head_dim + channel) * kLanes + slot % kLanes;
+Index key_offset(Index, Index slot, Index channel) {
+  return (channel / kLanes * kPage + slot / kLanes * kLanes + channel % kLanes) * kLanes + slot % kLanes;
 }
 Index value_offset(Index head_dim, Index slot, Index channel) {
-  return head_dim * kPage + (channel / kLanes * kPage + slot) * kLanes + channel % kLanes;
+  return round_up(head_dim, kLanes) * kPage + (channel / kLanes * kPage + slot) * kLanes + channel % kLanes;
 }
 
 // How to fill one page: copy the first slots of an older page, then add rows of this pass.
@@ -29,22 +31,27 @@ void fill(const Recipe& recipe, const KeyValues& shape, Index head, Rows k, Rows
   float* const to = recipe.page->buffer.data() + head * shape.head_floats();
   if (recipe.source && recipe.source != recipe.page) {
     const float* from = recipe.source->buffer.data() + head * shape.head_floats();
-    std::memcpy(to, from, round_up(recipe.inherited, kLanes) * dim * sizeof(float));
     for (Index channel = 0; channel < dim; channel += kLanes) {
-      const Index offset = value_offset(dim, 0, channel);
-      std::memcpy(to + offset, from + offset, recipe.inherited * kLanes * sizeof(float));
+      const Index keys = key_offset(dim, 0, channel), values = value_offset(dim, 0, channel);
+      std::memcpy(to + keys, from + keys, round_up(recipe.inherited, kLanes) * kLanes * sizeof(float));
+      std::memcpy(to + values, from + values, recipe.inherited * kLanes * sizeof(float));
     }
   }
   for (const Recipe::Run& run : recipe.runs) {
-    for (Index i = 0; i < run.count; ++i) {
-      const float* key = row_of(k, run.row + i) + head * dim;
-      const float* value = row_of(v, run.row + i) + head * dim;
-      float* key_column = to + key_offset(dim, run.slot + i, 0);
-      for (Index channel = 0; channel < dim; ++channel) key_column[channel * kLanes] = key[channel];
-      for (Index channel = 0; channel < dim; channel += kLanes) {
-        float* lanes = to + value_offset(dim, run.slot + i, channel);
-        if (dim - channel >= kLanes) std::memcpy(lanes, value + channel, kLanes * sizeof(float));
-        else std::fill(std::copy(value + channel, value + dim, lanes), lanes + kLanes, 0.0f);
+    for (Index channel = 0; channel < dim; channel += kLanes) {
+      const Index lanes = std::min<Index>(kLanes, dim - channel);
+      for (Index i = 0; i < run.count; ++i) {
+        const float* key = row_of(k, run.row + i) + head * dim + channel;
+        const float* value = row_of(v, run.row + i) + head * dim + channel;
+        float* const key_column = to + key_offset(dim, run.slot + i, channel);
+        float* const value_row = to + value_offset(dim, run.slot + i, channel);
+        if (lanes == kLanes) {
+          for (int lane = 0; lane < kLanes; ++lane) key_column[lane * kLanes] = key[lane];
+          std::memcpy(value_row, value, kLanes * sizeof(float));
+        } else {
+          for (int lane = 0; lane < lanes; ++lane) key_column[lane * kLanes] = key[lane];
+          std::fill(std::copy_n(value, lanes, value_row), value_row + kLanes, 0.0f);
+        }
       }
     }
   }
@@ -96,13 +103,6 @@ std::vector<Recipe> lay_out(const Plan& plan, const std::vector<const KeyValues*
   return recipes;
 }
 
-// Enough queries to share each page among many tiles, and enough tasks for every thread.
-Index rows_per_task(Index rows, Index group, Index kv_heads, Index threads) {
-  constexpr Index kMostQueries = 144, kTasksPerThread = 2;
-  const Index for_threads = divide_up(rows, divide_up(kTasksPerThread * threads, kv_heads));
-  return std::max<Index>(1, std::min(kMostQueries / group, for_threads));
-}
-
 }  // namespace
 
 KeyValues KeyValues::cut(Index new_depth) const {
@@ -139,16 +139,12 @@ std::vector<KeyValues> attend(Cpu& cpu, const Plan& plan, const std::vector<cons
   for (size_t i = 0; i < states.size(); ++i) {
     for (const auto& page : states[i].pages) tables[i].push_back(page->buffer.data());
     const Plan::Node& node = plan.nodes[i];
-    for (Index row = 0; row < node.length; ++row)
-      queries.push_back({tables[i].data(), node.depth + (causal ? row : node.length - 1)});
+    for (Index row = 0; row < node.length; ++row) {
+      const Index newest = node.depth + (causal ? row : node.length - 1);
+      queries.push_back({tables[i].data(), window ? std::max<Index>(0, newest + 1 - window) : 0, newest});
+    }
   }
-  const Attention job{q, out, queries.data(), group, head_dim, empty.padded_dim(), window, scale};
-  const Index batch = rows_per_task(plan.rows, group, kv_heads, cpu.workers.count()), batches = divide_up(plan.rows, batch);
-  const Index scratch = batch * group * 2 * (job.padded_dim + kLanes) + kTileRows * kPage;
-  cpu.workers.run(batches * kv_heads, scratch, [&](Index task, float* floats) {
-    const Index first = (batches - 1 - task % batches) * batch;  // deep rows cost most, so they go first
-    cpu.kernels.attention(job, first, std::min(batch, plan.rows - first), task / batches, floats);
-  });
+  run_attention(cpu, {q, out, queries.data(), group, head_dim, empty.padded_dim(), scale}, kv_heads);
 
   std::vector<KeyValues> kept;
   for (size_t i = 0; i < states.size(); ++i)

@@ -24,7 +24,7 @@ struct KeyValues {
   std::vector<std::shared_ptr<Page>> pages;
 
   Index padded_dim() const { return round_up(head_dim, kLanes); }
-  Index head_floats() const { return (head_dim + padded_dim()) * kPage; }
+  Index head_floats() const { return 2 * padded_dim() * kPage; }
 
   // The state after the first `depth` tokens. It shares the pages.
   KeyValues cut(Index depth) const;

@@ -23,14 +23,16 @@ Index row_stride(Index inputs, Form form) {
 }  // namespace
 
 template <class Visit>
-void Matrix::for_each_block(Index output, Visit visit) const {
-  const Index all = words_of(packed_.inputs, packed_.form), block_steps = words_of(kBlock, packed_.form);
-  const Index scales = packed_.form == Form::kBytes ? kPanel : 0, column = output % kPanel;
-  Index block = output / kPanel * packed_.steps * kPanel;
-  for (Index first = 0; first < all; first += block_steps) {
-    const Index steps = std::min(block_steps, all - first);
-    visit(first, steps, block + scales + column / kLanes * steps * kLanes + column % kLanes, block + column);
-    block += scales + steps * kPanel;
+void Matrix::for_each_run(Index output, Visit visit) const {
+  const bool bytes = packed_.form == Form::kBytes;
+  const Index all = words_of(packed_.inputs, packed_.form), run = words_of(bytes ? kSpread : kBlock, packed_.form);
+  const Index column = output % kPanel;
+  Index at = output / kPanel * packed_.steps * kPanel;
+  for (Index first = 0; first < all; first += run) {
+    const Index steps = std::min(run, all - first), scale = bytes && first % (kBlock / 4) == 0 ? at + column : -1;
+    at += scale < 0 ? 0 : kPanel;
+    visit(first, steps, at + column / kLanes * steps * kLanes + column % kLanes, scale);
+    at += steps * kPanel;
   }
 }
 
@@ -64,9 +66,9 @@ Matrix::Matrix(Cpu& cpu, const void* weights, Index outputs, Index inputs, Form 
       if (to_bytes) cpu.products.round_bytes(wide, inputs, row);
       const uint32_t flip = to_bytes ? 0x80808080u : 0;
       const float* notes = row + row_words;
-      for_each_block(output, [&](Index first, Index steps, Index offset, Index scale) {
+      for_each_run(output, [&](Index first, Index steps, Index offset, Index scale) {
         for (Index step = 0; step < steps; ++step) words[offset + step * kLanes] = std::bit_cast<uint32_t>(row[first + step]) ^ flip;
-        if (to_bytes) words[scale] = std::bit_cast<uint32_t>(*std::exchange(notes, notes + 2));
+        if (scale >= 0) words[scale] = std::bit_cast<uint32_t>(*std::exchange(notes, notes + 2));
       });
     }
   });
@@ -76,7 +78,7 @@ void Matrix::unpack(Index output, float* to) const {
   auto put = [&](Index input, uint32_t bits) {
     if (input < packed_.inputs) std::memcpy(to + input, &bits, 4);
   };
-  for_each_block(output, [&](Index first, Index steps, Index offset, Index) {
+  for_each_run(output, [&](Index first, Index steps, Index offset, Index) {
     for (Index step = 0; step < steps; ++step) {
       const uint32_t word = packed_.words[offset + step * kLanes];
       if (packed_.form == Form::kPairs) {
@@ -94,7 +96,8 @@ namespace {
 // Few enough rows to stay in the L2 cache, and enough tasks to keep every thread busy.
 Index rows_per_task(Index rows, Index row_bytes, Index panels, Index threads) {
   constexpr Index kRowBytes = 512 << 10, kFewestRows = 96, kMostRows = 258, kTasksPerThread = 8;
-  const Index for_cache = divide_up(rows, std::clamp(kRowBytes / row_bytes, kFewestRows, kMostRows));
+  Index for_cache = divide_up(rows, std::clamp(kRowBytes / row_bytes, kFewestRows, kMostRows));
+  if (rows >= threads * kFewestRows) for_cache = round_up(for_cache, threads);  // each thread keeps to its own rows
   const Index for_threads = std::min(divide_up(kTasksPerThread * threads, panels), rows / (4 * kTileRows));
   return round_up(divide_up(rows, std::max(for_cache, threads > 1 ? for_threads : 1)), kTileRows);
 }
@@ -139,8 +142,7 @@ void multiply(Cpu& cpu, std::vector<Product> jobs, Precision precision) {
     Index panel = task % panels, own;
     const Product* job = jobs.data();
     while (panel >= (own = divide_up(job->out.width, kPanel))) panel -= own, ++job;
-    // Threads take tasks in turn, so this thread's next one is probably `threads` further on.
-    cpu.products.product(*job, first, std::min(batch, rows - first), panel, (panel + threads) % own, scratch);
+    cpu.products.product(*job, first, std::min(batch, rows - first), panel, (panel + 1) % own, scratch);
   });
 }
 

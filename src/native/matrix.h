@@ -19,9 +19,9 @@ class Matrix {
   void unpack(Index output, float* to) const;
 
  private:
-  // Calls visit(first step, steps, offset of the first word, offset of the scale) for each block of one output.
+  // Calls visit(first step, steps, offset of the first word, offset of a new block's scale or -1) along one output.
   template <class Visit>
-  void for_each_block(Index output, Visit visit) const;
+  void for_each_run(Index output, Visit visit) const;
 
   Packed packed_;
   std::shared_ptr<void> storage_;

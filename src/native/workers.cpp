@@ -1,5 +1,6 @@
 #include "workers.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -22,7 +23,9 @@ namespace {
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 
 std::atomic<int> forks{0};
-[[maybe_unused]] const bool hooked = (around_fork(nullptr, nullptr, [] { ++forks; }), true);
+std::mutex replacing;  // of a crew, in a forked child
+[[maybe_unused]] const bool hooked =
+    (around_fork([] { replacing.lock(); }, [] { replacing.unlock(); }, [] { ++forks, replacing.unlock(); }), true);
 
 // Another library may have left this thread flushing subnormals or rounding differently.
 #if defined(__x86_64__)
@@ -68,10 +71,16 @@ struct Workers::Crew {
   std::unique_ptr<Buffer> scratch;
   Index scratch_floats = 0;
   const Task* task = nullptr;
-  Index tasks = 0;
   bool closing = false;
-  alignas(64) std::atomic<Index> unclaimed{0};
+  // Each thread's tasks, as first << 32 | end. It takes them from the front, and others from the back.
+  struct alignas(64) Share {
+    std::atomic<uint64_t> range{0};
+  };
+  std::vector<Share> shares;
+  alignas(64) std::atomic<uint64_t> jobs{0};
   alignas(64) std::atomic<Index> unfinished{0};
+
+  explicit Crew(int threads) : shares(threads) {}
 
   ~Crew() {
     {
@@ -82,33 +91,44 @@ struct Workers::Crew {
     for (std::thread& helper : helpers) helper.join();
   }
 
+  // A task's number, or -1.
+  Index claim(int owner, bool from_front) {
+    std::atomic<uint64_t>& range = shares[owner].range;
+    for (uint64_t seen = range; seen >> 32 < uint32_t(seen);) {
+      if (range.compare_exchange_weak(seen, from_front ? seen + (1ull << 32) : seen - 1))
+        return from_front ? seen >> 32 : uint32_t(seen) - 1;
+    }
+    return -1;
+  }
+
   // The job is read only after a claim, and a claim keeps it from ending.
   void drain(int thread) {
-    for (Index left = unclaimed; left > 0;) {
-      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-      (*task)(tasks - left, scratch->data() + thread * scratch_floats);
-      if (--unfinished == 0 && thread != 0) {
-        std::lock_guard lock(sleep);
-        work_done.notify_one();
-      }
-      left = unclaimed;
+    const int threads = shares.size();
+    Index done = 0;
+    for (int offset = 0; offset < threads; ++offset)
+      for (Index number; (number = claim((thread + offset) % threads, offset == 0)) >= 0; ++done)
+        (*task)(number, scratch->data() + thread * scratch_floats);
+    if (done && (unfinished -= done) == 0 && thread != 0) {
+      std::lock_guard lock(sleep);
+      work_done.notify_one();
     }
   }
 
   void help(int thread) {
     const StandardArithmetic arithmetic;
-    for (;;) {
-      if (!spin_until([&] { return unclaimed > 0; })) {
+    for (uint64_t seen = 0;;) {
+      if (!spin_until([&] { return jobs != seen; })) {
         std::unique_lock lock(sleep);
-        work_came.wait(lock, [&] { return closing || unclaimed > 0; });
+        work_came.wait(lock, [&] { return closing || jobs != seen; });
         if (closing) return;
       }
+      seen = jobs;
       drain(thread);
     }
   }
 };
 
-Workers::Workers(int threads) : threads_(threads), crew_(std::make_unique<Crew>()) {}
+Workers::Workers(int threads) : threads_(threads), crew_(std::make_unique<Crew>(std::max(threads, 1))) {}
 
 // A forked child inherits the crew but not its threads, so it can neither use nor join them.
 Workers::~Workers() {
@@ -116,13 +136,12 @@ Workers::~Workers() {
 }
 
 void Workers::run(Index tasks, Index scratch_floats, const Task& task) {
-  {
-    static std::mutex replacing;
-    std::unique_lock lock(replacing, std::defer_lock);
-    if (forks > 0) lock.lock();
+  if (forks > 0) {
+    const std::lock_guard lock(replacing);
     if (crew_->born != forks) {
+      auto fresh = std::make_unique<Crew>(threads_);
       (void)crew_.release();
-      crew_ = std::make_unique<Crew>();
+      crew_ = std::move(fresh);
     }
   }
   Crew& crew = *crew_;
@@ -141,11 +160,12 @@ void Workers::run(Index tasks, Index scratch_floats, const Task& task) {
     crew.helpers.emplace_back([&crew, thread = int(crew.helpers.size()) + 1] { crew.help(thread); });
 
   crew.task = &task;
-  crew.tasks = tasks;
   crew.unfinished = tasks;
+  for (int thread = 0; thread < threads_; ++thread)
+    crew.shares[thread].range = uint64_t(divide_up(tasks * thread, threads_)) << 32 | divide_up(tasks * (thread + 1), threads_);
   {
     std::lock_guard lock(crew.sleep);
-    crew.unclaimed = tasks;
+    ++crew.jobs;
   }
   crew.work_came.notify_all();
   crew.drain(0);

@@ -18,7 +18,8 @@ class Workers {
   int count() const { return threads_; }
 
   // Runs tasks 0 .. tasks - 1, which must not throw, and returns when all are done. The caller is
-  // one of the threads. Callers take turns.
+  // one of the threads. Callers take turns. Each thread starts on a run of consecutive tasks, so that
+  // from job to job it meets the rows that its cache holds.
   void run(Index tasks, Index scratch_floats, const Task& task);
 
  private:

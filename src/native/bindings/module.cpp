@@ -101,8 +101,7 @@ Array rope(Cpu& cpu, InputRows x, InputRows angle_rows, Index head_dim) {
   require(angles.count == in.count && angles.width % 2 == 0 && angles.width <= head_dim, "the angles do not fit the heads");
   return produce(in.count, in.width, [&](Rows out) {
     cpu.for_each_row(in.count, in.width, [&](Index row) {
-      for (Index at = 0; at < in.width; at += head_dim)
-        cpu.kernels.rope(row_of(in, row) + at, row_of(angles, row), angles.width / 2, head_dim, row_of(out, row) + at);
+      cpu.kernels.rope(row_of(in, row), row_of(angles, row), angles.width / 2, head_dim, in.width, row_of(out, row));
     });
   });
 }

@@ -105,19 +105,20 @@ inline void panel_on_amx(const Product& job, const Packed& weight, Index first_r
   for (Index row = 0; row < rows; row += kAmxRows, total += kAmxRows * kPanel) {
     const Index count = smaller<Index>(kAmxRows, rows - row);
     const float* const x = job.x.data + (first_row + row) * stride;
+    if (bytes) __builtin_memset(total, 0, count * kPanel * sizeof(float));
     const float *block = panel_of(weight, panel), *notes = x + all_steps;
     for (Index start = 0; start < all_steps; start += block_steps, notes += 2) {
       const Index steps = smaller(block_steps, all_steps - start);
       const float* const words = block + (bytes ? kPanel : 0);
       if (bytes || !start) unit.clear();
       for (Index step = 0; step < steps; step += kAmxSteps)
-        unit.add(job.form, x + start + step, stride, words + step * kLanes, steps * kLanes);
+        unit.add(job.form, x + start + step, stride, words + step * (bytes ? kPanel : kLanes), (bytes ? kSpreadSteps : steps) * kLanes);
       if (bytes) {
         unit.write(sums);
         for (Index r = 0; r < count; ++r)
           UMBEL_UNROLL for (int c = 0; c < kPanel; c += kLanes)
             add_scaled(add_words(load(sums + r * kPanel + c), splat_word(notes + r * stride + 1)), load(block + c),
-                       splat(notes[r * stride]), !start, total + r * kPanel + c);
+                       splat(notes[r * stride]), total + r * kPanel + c);
       }
       block = words + steps * kPanel;
     }

@@ -85,103 +85,99 @@ UMBEL_INLINE Vec interleave_bytes(Vec a, Vec b, Vec c, Vec d) {
                     Words(d.part[i]) << 24));
 }
 
-template <int kSpreads>
-UMBEL_INLINE void round_block(const float* x, Index count, float* words, float* notes) {
-  constexpr int C = 4 * kSpreads;
-  constexpr float kMagic = 12582912.0f;  // adding it leaves a whole number in the low bits
-  Vec v[C], tops = splat(1e-30f), sums = splat(0.0f);
-  UMBEL_UNROLL for (int i = 0; i < kSpreads; ++i) spread(x + i * kSpread, count - i * kSpread, v + 4 * i);
-  UMBEL_STRIPS tops = max(magnitude(v[c]), tops);
-  const float top = max_of_lanes(tops);
-  const Vec factor = splat(127.0f / top);
-  UMBEL_STRIPS {
-    v[c] = fma(v[c], factor, splat(kMagic));
-    sums = sums + (v[c] - splat(kMagic));
-  }
-  UMBEL_UNROLL for (int c = 0; c < C; c += 4) store(words + c * 4, interleave_bytes(v[c], v[c + 1], v[c + 2], v[c + 3]));
-  const float sum = sum_of_lanes(sums);
-  notes[0] = top * (1.0f / (127 * 8)) + sum * 0.0f;  // the mix made rows 8 times longer; damage stays NaN
-  const int32_t offset = sum == sum ? int32_t(sum) * -128 : 0;
-  __builtin_memcpy(notes + 1, &offset, 4);
-}
+inline Index byte_steps(Index inputs) { return (inputs + kSpread - 1) / kSpread * kSpreadSteps; }
 
-inline Index byte_steps(Index inputs) { return (inputs + kSpread - 1) / kSpread * (kSpread / 4); }
-
+// Two passes over several blocks, so that the processor overlaps their long chains.
 inline void round_bytes(const float* x, Index width, float* out) {
+  constexpr Index kStretch = 8 * kBlock;
+  constexpr float kMagic = 12582912.0f;  // adding it leaves a whole number in the low bits
   float* notes = out + byte_steps(width);
-  for (Index at = 0; at < width; at += kBlock, notes += 2) {
-    if (width - at >= kBlock) round_block<2>(x + at, kBlock, out + at / 4, notes);
-    else if (width - at > kSpread) round_block<2>(x + at, width - at, out + at / 4, notes);
-    else round_block<1>(x + at, width - at, out + at / 4, notes);
+  for (Index count; (count = smaller(kStretch, width)) > 0; width -= count, x += count) {
+    Vec mixed[kStretch / kLanes];
+    float tops[kStretch / kBlock];
+    for (Index block = 0; block < count; block += kBlock) {
+      Vec top = splat(1e-30f);
+      for (Index at = block; at < smaller(count, block + kBlock); at += kSpread) {
+        Vec* const v = mixed + at / kLanes;
+        count - at >= kSpread ? spread(x + at, kSpread, v) : spread(x + at, count - at, v);
+        top = max(max(max(magnitude(v[0]), magnitude(v[1])), max(magnitude(v[2]), magnitude(v[3]))), top);
+      }
+      tops[block / kBlock] = max_of_lanes(top);
+    }
+    for (Index block = 0; block < count; block += kBlock, notes += 2) {
+      const float top = tops[block / kBlock];
+      const Vec factor = splat(127.0f / top), magic = splat(kMagic);
+      Vec sums = splat(0.0f);
+      for (Index at = block; at < smaller(count, block + kBlock); at += kSpread, out += kLanes) {
+        Vec v[4];
+        UMBEL_UNROLL for (int i = 0; i < 4; ++i) v[i] = fma(mixed[at / kLanes + i], factor, magic);
+        store(out, interleave_bytes(v[0], v[1], v[2], v[3]));
+        sums = sums + (((v[0] - magic) + (v[1] - magic)) + ((v[2] - magic) + (v[3] - magic)));
+      }
+      const float sum = sum_of_lanes(sums);
+      notes[0] = top * (1.0f / (127 * 8)) + sum * 0.0f;  // the mix made rows 8 times longer; damage stays NaN
+      const int32_t offset = sum >= -1e6f && sum <= 1e6f ? int32_t(sum) * -128 : 0;
+      __builtin_memcpy(notes + 1, &offset, 4);
+    }
   }
 }
 
 // Adds a block's whole-number sums to a row's total.
-UMBEL_INLINE void add_scaled(Vec sums, Vec weight_scales, Vec row_scale, bool first, float* total) {
-  store(total, fma(to_floats(sums), weight_scales * row_scale, first ? splat(0.0f) : load(total)));
+UMBEL_INLINE void add_scaled(Vec sums, Vec weight_scales, Vec row_scale, float* total) {
+  store(total, fma(to_floats(sums), weight_scales * row_scale, load(total)));
 }
-
-struct ByteTask {
-  const float *x, *notes;
-  Index x_stride;
-  const float* block;
-  Index steps;
-  float* total;
-  Prefetcher ahead;
-};
 
 // The sets without an instruction need registers for the steps in between.
 constexpr int kByteRows = kRegisters == 2 ? 4 : kHasByteProducts ? kTileRows : 5;
 
-template <int R, bool kFirst>
-__attribute__((noinline)) void block_of_bytes(ByteTask& task, Index tiles) {
+// One tile of rows against a whole panel, which comes from the L2 cache. The tile's inputs and totals stay in L1.
+template <int R>
+__attribute__((noinline)) void tile_of_bytes(const Product& job, const Packed& weight, Index row, Index panel,
+                                             Prefetcher& prefetcher, float* total) {
   constexpr int C = strips_for(R);
-  const Index x_stride = task.x_stride, steps = task.steps;
-  Prefetcher ahead = task.ahead;
-  for (; tiles > 0; --tiles, task.x += R * x_stride, task.notes += R * x_stride, task.total += R * kPanel) {
+  const Index x_stride = job.x.stride, all_steps = byte_steps(weight.inputs);
+  const float *first_x = job.x.data + row * x_stride, *notes = first_x + all_steps, *block = panel_of(weight, panel);
+  const Destination destination{job, row, panel * kPanel};
+  Prefetcher ahead = prefetcher;
+  for (Index start = 0; start < all_steps; start += kBlock / 4, notes += 2) {
+    const Index steps = smaller<Index>(kBlock / 4, all_steps - start);
+    if (&weight == job.weight) destination.fetch(0, R, start / (kBlock / 4));
     for (int strip = 0; strip < kPanelStrips; strip += C) {
       Tile<R, C> tile;
-      if (kUnsignedWeights) UMBEL_ROWS UMBEL_STRIPS tile.sums[r][c] = splat_word(task.notes + r * x_stride + 1);
-      const float* words = task.block + kPanel + strip * steps * kLanes;
-      for (const float *x = task.x, *end = x + steps; x != end; ++x, words += kLanes) {
-        Vec b[C];
-        UMBEL_STRIPS b[c] = kUnsignedWeights ? load(words + c * steps * kLanes) : flip_bytes(load(words + c * steps * kLanes));
-        UMBEL_UNROLL for (int i = 0; i < (R < kByteRows ? C : 1); ++i) ahead.step();
+      if (kUnsignedWeights) UMBEL_ROWS UMBEL_STRIPS tile.sums[r][c] = splat_word(notes + r * x_stride + 1);
+      const float* words = block + kPanel + strip * kSpreadSteps * kLanes;
+      const float* x[R];
+      UMBEL_ROWS x[r] = first_x + start + r * x_stride;
+      auto step = [&](int k, auto a, auto& b) __attribute__((always_inline)) {
+        if (!kUnsignedWeights) UMBEL_STRIPS b[c] = flip_bytes(b[c]);
+        UMBEL_UNROLL for (int i = 0; i < (R < kByteRows ? C : k % 2); ++i) ahead.step();
         UMBEL_ROWS {
-          const Vec a = splat_word(x + r * x_stride);
-          UMBEL_STRIPS tile.sums[r][c] = add_byte_products(a, b[c], tile.sums[r][c]);
+          const Vec word = splat_word(a(r));
+          UMBEL_STRIPS tile.sums[r][c] = add_byte_products(word, b[c], tile.sums[r][c]);
         }
-      }
-      const float *const scales = task.block + strip * kLanes, *const notes = task.notes;
-      float* const total = task.total + strip * kLanes;
+      };
+      constexpr int kUnrolled = R == kByteRows && kHasByteProducts ? kSpreadSteps : 2;
+      for (Index done = 0; done < steps; done += kSpreadSteps, words += (kPanelStrips - 1) * kSpreadSteps * kLanes)
+        _Pragma("GCC unroll 1") for (int k = 0; k < kSpreadSteps; k += kUnrolled)
+          tile.template stretch<kUnrolled, kSpreadSteps * kLanes>(x, words, step);
       UMBEL_ROWS {
         const Vec row_scale = splat(notes[r * x_stride]);
-        UMBEL_STRIPS add_scaled(tile.sums[r][c], load(scales + c * kLanes), row_scale, kFirst, total + r * kPanel + c * kLanes);
+        UMBEL_STRIPS {
+          const Index column = (strip + c) * kLanes;
+          add_scaled(tile.sums[r][c], load(block + column), row_scale, total + r * kPanel + column);
+        }
       }
     }
+    block += (steps + 1) * kPanel;
   }
-  task.ahead = ahead;
+  prefetcher = ahead;
 }
 
-inline void panel_of_bytes(const Product& job, const Packed& weight, Index first_row, Index rows, Index panel,
-                           const float* after, float* total) {
-  const Index all_steps = byte_steps(weight.inputs), tiles = rows / kByteRows, left = rows % kByteRows;
-  const Index prefetches = kBlock / 4 * (tiles * kPanelStrips / strips_for(kByteRows) + (left ? kPanelStrips : 0));
-  const Index prefetch_stride = ((kBlock + 4) * kPanel + prefetches - 1) / prefetches;
-  const float* const x = job.x.data + first_row * job.x.stride;
-  const float* block = panel_of(weight, panel);
-  for (Index start = 0, number = 0; start < all_steps; start += kBlock / 4, ++number) {
-    const Index steps = smaller<Index>(kBlock / 4, all_steps - start);
-    const float* const next_block = block + (steps + 1) * kPanel;
-    const Prefetcher ahead{uintptr_t(start + steps < all_steps ? next_block : after), prefetch_stride};
-    ByteTask task{x + start, x + all_steps + 2 * number, job.x.stride, block, steps, total, ahead};
-    auto run = [&](auto count, Index times) {
-      start ? block_of_bytes<count.value, false>(task, times) : block_of_bytes<count.value, true>(task, times);
-    };
-    run(Constant<kByteRows>{}, tiles);
-    if (left) with_rows<kByteRows - 1>(left, [&](auto count) { run(count, 1); });
-    block = next_block;
-  }
+// Walks over the next panel while `rows` pass over this one.
+inline Prefetcher byte_prefetcher(const Packed& weight, Index rows, Index next_panel) {
+  const Index in_two_steps = rows / kByteRows * kPanelStrips / strips_for(kByteRows) + (rows % kByteRows ? 2 * kPanelStrips : 0);
+  const Index prefetches = in_two_steps * byte_steps(weight.inputs) / 2;
+  return {uintptr_t(panel_of(weight, next_panel)), smaller<Index>(64, (4 * weight.steps * kPanel + prefetches - 1) / prefetches)};
 }
 
 }  // namespace

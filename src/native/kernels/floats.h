@@ -19,15 +19,37 @@ struct BlockTask {
   Prefetcher ahead;
 };
 
-template <int R, int kPrefetches>
+template <int R, int kPrefetchesInTwoSteps>
 __attribute__((noinline)) void block_of_floats(BlockTask& task) {
   constexpr int C = strips_for(R);
   for (int strip = 0; strip < kPanelStrips; strip += C) {
     Tile<R, C> tile;
-    tile.template multiply<kPrefetches>(task.x, task.x_stride, task.weights + strip * task.strip_stride,
-                                        task.strip_stride, task.inputs, task.ahead);
+    tile.template multiply<kPrefetchesInTwoSteps * Tile<R, C>::kUnrolled / 2>(
+        task.x, task.x_stride, task.weights + strip * task.strip_stride, task.strip_stride, task.inputs, task.ahead);
     tile.flush(task.total + strip * kLanes, task.first);
   }
+}
+
+// The usual case. The next tile's inputs and this one's totals come into the L1 cache on the way.
+__attribute__((noinline)) inline void whole_block_of_floats(BlockTask& task) {
+  constexpr int R = kTileRows, C = strips_for(R);
+  const Index x_stride = task.x_stride;
+  Prefetcher ahead{task.ahead.address, 2 * task.ahead.stride};  // half as often as the other tiles
+  for (int strip = 0; strip < kPanelStrips; strip += C) {
+    Tile<R, C> tile;
+    const float *x[R], *weights = task.weights + strip * kBlock * kLanes, *total = task.total;
+    UMBEL_ROWS x[r] = task.x + r * x_stride;
+    for (const float* end = x[0] + task.inputs; x[0] != end; total += 3 * kLanes) {
+      tile.template stretch<kLanes, kBlock * kLanes>(x, weights, [&](int k, auto a, auto& b) __attribute__((always_inline)) {
+        if (k % 2 == 0 && k / 2 < R) __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(a(k / 2)) + 4 * R * x_stride));
+        if (k >= kLanes - 3) __builtin_prefetch(total + (kLanes - 1 - k) * kLanes);
+        if (k % 4 == 1) ahead.step();
+        UMBEL_ROWS tile.add_to_row(r, *a(r), b);
+      });
+    }
+    tile.flush(task.total + strip * kLanes, task.first);
+  }
+  task.ahead.address = ahead.address;
 }
 
 // Widens bf16 weights in registers, which is exact. Widening competes with multiply-adds for
@@ -92,6 +114,7 @@ inline void panel_of_floats(const Product& job, const Packed& weight, Index firs
   const Index prefetches = kBlock / 2 * (x_paired ? 2 * tiles : kPanelStrips + (tiles - 1) * kPanelStrips / strips_for(kTileRows));
   const Index prefetch_stride = (block_bytes + prefetches - 1) / prefetches;
   const float* block = panel_of(weight, panel);
+  const Destination destination{job, first_row, panel * kPanel};
   for (Index start = 0; start < weight.inputs; start += kBlock) {
     const Index inputs = smaller<Index>(kBlock, weight.inputs - start);
     const Index strip_stride = (paired ? (inputs + 1) / 2 : inputs) * kLanes;
@@ -102,10 +125,12 @@ inline void panel_of_floats(const Product& job, const Packed& weight, Index firs
     for (Index row = 0; row < rows; row += kTileRows) {
       with_rows(rows - row, [&](auto count) {
         constexpr int R = count.value;
+        if (&weight == job.weight) destination.fetch(row, R, start / kBlock);
         if constexpr (kHasPairProducts) {
           if (x_paired) return block_of_pairs<R>(task);
         }
-        if (row > 0) return block_of_floats<R, 1>(task);
+        const bool usual = R == kTileRows && inputs % kLanes == 0 && task.strip_stride == kBlock * kLanes;
+        if (row > 0) return usual ? whole_block_of_floats(task) : block_of_floats<R, 1>(task);
         if (!paired) return block_of_floats<R, strips_for(R)>(task);
         if (tiles == 1) return block_of_halves<R, false>(task, widened);
         block_of_halves<kTileRows, true>(task, widened);

@@ -22,7 +22,35 @@ UMBEL_INLINE Vec bounded_exp(Vec x) {
   p = fma(p, r, splat(1.0f));
   return if_less(x, splat(-80.0f), splat(0.0f), p * shift_left<23>(shifted));
 }
-UMBEL_INLINE float bounded_exp(float x) { return bounded_exp(splat(x)).part[0][0]; }
+
+// 2^x for each of N vectors, in place, for x <= 100 and within 2e-7. Zero below -110, which keeps slow subnormals out.
+// The vectors advance together, because one alone would wait for each of its steps.
+template <int N>
+UMBEL_INLINE void bounded_exp2(Vec (&x)[N]) {
+  constexpr float kTerms[] = {0.00132647291f, 0.00967151264f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f};
+  Vec r[N], p[N];
+#ifdef __AVX512DQ__  // the same bits in fewer instructions
+  UMBEL_UNROLL for (int i = 0; i < N; ++i) r[i].part[0] = _mm512_reduce_ps(x[i].part[0], _MM_FROUND_NO_EXC);
+#else
+  const Vec magic = splat(12582912.0f);  // adding it rounds to a whole number, half to even
+  UMBEL_UNROLL for (int i = 0; i < N; ++i) r[i] = x[i] - ((x[i] + magic) - magic);
+#endif
+  UMBEL_UNROLL for (int i = 0; i < N; ++i) p[i] = splat(kTerms[0]);
+  UMBEL_UNROLL for (int term = 1; term < 6; ++term) UMBEL_UNROLL for (int i = 0; i < N; ++i) p[i] = fma(p[i], r[i], splat(kTerms[term]));
+  UMBEL_UNROLL for (int i = 0; i < N; ++i) {
+#ifdef __AVX512DQ__
+    const __mmask16 large = _mm512_cmp_ps_mask(x[i].part[0], _mm512_set1_ps(-110.0f), _CMP_NLT_UQ);
+    x[i].part[0] = _mm512_maskz_scalef_ps(large, p[i].part[0], (x[i] - r[i]).part[0]);
+#else
+    x[i] = if_less(x[i], splat(-110.0f), splat(0.0f), p[i] * shift_left<23>((x[i] + magic) + splat(127.0f)));
+#endif
+  }
+}
+UMBEL_INLINE float bounded_exp2(float x) {
+  Vec lanes[] = {splat(x)};
+  bounded_exp2(lanes);
+  return lanes[0].part[0][0];
+}
 
 // numerator / (1 + e^-x)
 UMBEL_INLINE Vec logistic(Vec numerator, Vec x) {

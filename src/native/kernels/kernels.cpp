@@ -8,7 +8,10 @@ namespace umbel::kernels {
 
 extern const Kernels UMBEL_SET = {
     .plain_product = plain_product,
-    .attention = attention,
+    .gather_queries = gather_queries,
+    .attend_segment = attend_segment,
+    .merge_segment = merge_segment,
+    .scatter_outputs = scatter_outputs,
     .scan = scan,
     .turn = turn,
     .convolve = convolve,

@@ -16,6 +16,7 @@ constexpr int kPanel = kPanelStrips * kLanes;  // output columns of one task
 constexpr int kBlock = 128;                    // inputs summed in one chain before joining the total
 constexpr int kTileRows = 6;
 constexpr int kPage = kPanel;                  // tokens in a page of keys and values
+constexpr int kSegment = 16 * kPage;           // keys in one softmax; segments may run on different threads
 
 enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kTanh, kExp, kSoftplus, kHeavyTail, kGelu };
 
@@ -29,9 +30,11 @@ struct Rows {
 enum class Form { kFloats, kPairs, kBytes };
 
 constexpr int kSpread = 64;        // inputs that are mixed before they are rounded to bytes
+constexpr int kSpreadSteps = kSpread / 4;
 constexpr int kMostTileRows = 16;  // that any set reads at once, so rounded rows need that much room after them
 
-// Weights as [panel][block][strip][step][lane] of words. A block of bytes starts with its kPanel scales.
+// Weights as [panel][block][strip][step][lane] of words. A block of bytes is its kPanel scales, then
+// [spread][strip][step][lane].
 struct Packed {
   const uint32_t* words;
   const float* bias;  // padded to whole panels, or null
@@ -56,11 +59,11 @@ struct PlainProduct {
   Rows b, out;
 };
 
-// A page holds, for each key/value head, keys as [strip][channel][lane = token], then values as
-// [strip][token][lane = channel].
+// A page holds, for each key/value head, keys as [strip of channels][strip of tokens][channel][lane = token], then
+// values as [strip of channels][token][lane = channel].
 struct Query {
-  float* const* pages;  // of the row's path
-  Index depth;
+  float* const* pages;   // of the row's path
+  Index oldest, newest;  // depths of the keys that it sees
 };
 
 struct Attention {
@@ -69,8 +72,12 @@ struct Attention {
   Index group;  // query heads per key/value head
   Index head_dim;
   Index padded_dim;  // head_dim in whole strips
-  Index window;      // 0: the whole path
   float scale;
+};
+
+// The queries of some rows that share a key/value head.
+struct Batch {
+  Index first_row, rows, kv_head;
 };
 
 // Per head and token: S ← decay · S + k ⊗ u, then out = Sᵀq + skip · v. The rule decides u.
@@ -114,8 +121,11 @@ struct Products {
 
 struct Kernels {
   void (*plain_product)(const PlainProduct&, Index first_row, Index rows, Index panel);
-  // Scratch: rows · group · (2 · padded_dim + 2 · kLanes) + kTileRows · kPage floats.
-  void (*attention)(const Attention&, Index first_row, Index rows, Index kv_head, float* scratch);
+  // The steps of attention. For each query, `q` holds padded_dim floats, and a part 2 · kLanes more.
+  void (*gather_queries)(const Attention&, Batch, float* q);
+  void (*attend_segment)(const Attention&, Batch, Index segment, const float* q, float* part);
+  void (*merge_segment)(const Attention&, Batch, float* part, float* earlier_parts);
+  void (*scatter_outputs)(const Attention&, Batch, float* all_parts);
   // Both advance one head's state, in place, over consecutive tokens of a path.
   void (*scan)(const Scan&, Index head, Index first_row, Index rows, float* state);
   void (*turn)(const Turn&, Index head, Index first_row, Index rows, float* state);
@@ -125,7 +135,7 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, Index width, float epsilon, float offset, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, Index width, float epsilon, float* out);
   void (*rope_angles)(float position, const float* frequencies, Index pairs, float scale, float* out);
-  void (*rope)(const float* x, const float* angles, Index pairs, Index head_dim, float* out);
+  void (*rope)(const float* x, const float* angles, Index pairs, Index head_dim, Index width, float* out);
   // out = activation(x) ⊙ factor; `factor` may be null.
   void (*gate)(const float* x, const float* factor, Index width, Activation, float* out);
   void (*log_softmax)(const float* x, Index width, float* out);

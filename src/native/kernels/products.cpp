@@ -7,19 +7,9 @@
 namespace umbel {
 namespace {
 
-// total[row] = x[row] · one panel of `weight`, while the start of the panel `after` is fetched.
-void multiply_panel(const Product& job, const Packed& weight, Index first_row, Index rows, Index panel, const float* after,
-                    float* scratch, float* total) {
-#ifdef UMBEL_AMX
-  if (fits_amx(job)) return panel_on_amx(job, weight, first_row, rows, panel, scratch, total);
-#endif
-  if (job.form == Form::kBytes) return panel_of_bytes(job, weight, first_row, rows, panel, after, total);
-  panel_of_floats(job, weight, first_row, rows, panel, after, scratch, total);
-}
-
 template <class Activate>
-UMBEL_INLINE void finish(const Product& job, Index first_row, Index rows, Index first_column, const float* total,
-                         const float* up_total, Activate activate) {
+UMBEL_INLINE void finish_with(const Product& job, Index first_row, Index rows, Index first_column, const float* total,
+                              const float* up_total, Activate activate) {
   const Index columns = smaller<Index>(kPanel, job.out.width - first_column);
   const float* const bias = job.weight->bias;
   const float* const up_bias = job.up ? job.up->bias : nullptr;
@@ -41,18 +31,48 @@ UMBEL_INLINE void finish(const Product& job, Index first_row, Index rows, Index 
   }
 }
 
+// The bias, the activation, the gate and the residual.
+void finish(const Product& job, Index first_row, Index rows, Index panel, const float* total, const float* up_total) {
+  auto with = [&](auto activate) { finish_with(job, first_row, rows, panel * kPanel, total, up_total, activate); };
+  const Activation activation = job.activation;
+  if (activation == Activation::kNone) with([](Vec y) { return y; });
+  else if (activation == Activation::kSilu) with([](Vec y) { return activate(y, Activation::kSilu); });
+  else with([=](Vec y) { return activate(y, activation); });
+}
+
+void product_of_bytes(const Product& job, Index first_row, Index rows, Index panel, Index next_panel, float* total) {
+  float* const up_total = total + kByteRows * kPanel;
+  Prefetcher ahead = byte_prefetcher(*job.weight, rows, next_panel);
+  Prefetcher up_ahead = job.up ? byte_prefetcher(*job.up, rows, next_panel) : ahead;
+  for (Index row = first_row; row < first_row + rows; row += kByteRows) {
+    with_rows<kByteRows>(first_row + rows - row, [&](auto count) {
+      constexpr int R = count.value;
+      auto multiply = [&](const Packed& weight, Prefetcher& prefetcher, float* to) {
+        for (int i = 0; i < R * kPanel; i += kLanes) store(to + i, splat(0.0f));
+        tile_of_bytes<R>(job, weight, row, panel, prefetcher, to);
+      };
+      multiply(*job.weight, ahead, total);
+      if (job.up) multiply(*job.up, up_ahead, up_total);
+      finish(job, row, R, panel, total, up_total);
+    });
+  }
+}
+
 void product(const Product& job, Index first_row, Index rows, Index panel, Index next_panel, float* scratch) {
   float* const total = scratch + kBlock * kPanel;
   float* const up_total = total + rows * kPanel;
+#ifdef UMBEL_AMX
+  if (fits_amx(job)) {
+    panel_on_amx(job, *job.weight, first_row, rows, panel, scratch, total);
+    if (job.up) panel_on_amx(job, *job.up, first_row, rows, panel, scratch, up_total);
+    return finish(job, first_row, rows, panel, total, up_total);
+  }
+#endif
+  if (job.form == Form::kBytes) return product_of_bytes(job, first_row, rows, panel, next_panel, scratch);
   const float* const after = panel_of(*job.weight, next_panel);
-  multiply_panel(job, *job.weight, first_row, rows, panel, job.up ? panel_of(*job.up, panel) : after, scratch, total);
-  if (job.up) multiply_panel(job, *job.up, first_row, rows, panel, after, scratch, up_total);
-
-  auto finish_with = [&](auto activate) { finish(job, first_row, rows, panel * kPanel, total, up_total, activate); };
-  const Activation activation = job.activation;
-  if (activation == Activation::kNone) finish_with([](Vec y) { return y; });
-  else if (activation == Activation::kSilu) finish_with([](Vec y) { return activate(y, Activation::kSilu); });
-  else finish_with([=](Vec y) { return activate(y, activation); });
+  panel_of_floats(job, *job.weight, first_row, rows, panel, job.up ? panel_of(*job.up, panel) : after, scratch, total);
+  if (job.up) panel_of_floats(job, *job.up, first_row, rows, panel, after, scratch, up_total);
+  finish(job, first_row, rows, panel, total, up_total);
 }
 
 // Twelve independent chains, or twice that with 32 registers, keep every multiply-add port busy.

@@ -40,16 +40,18 @@ inline void rope_angles(float position, const float* frequencies, Index pairs, f
   }
 }
 
-// Turns channel i with channel i + pairs. Channels past 2 · pairs pass through.
-inline void rope(const float* x, const float* angles, Index pairs, Index head_dim, float* out) {
-  for (Index i = 0; i < pairs; i += kLanes) {
-    const Index left = pairs - i;
-    const Vec cosine = load(angles + i, left), sine = load(angles + pairs + i, left);
-    const Vec a = load(x + i, left), b = load(x + pairs + i, left);
-    store(out + i, a * cosine - b * sine, left);
-    store(out + pairs + i, b * cosine + a * sine, left);
+// In each head, turns channel i with channel i + pairs. Channels past 2 · pairs pass through.
+inline void rope(const float* x, const float* angles, Index pairs, Index head_dim, Index width, float* out) {
+  for (const float* end = x + width; x != end; x += head_dim, out += head_dim) {
+    for (Index i = 0; i < pairs; i += kLanes) {
+      const Index left = pairs - i;
+      const Vec cosine = load(angles + i, left), sine = load(angles + pairs + i, left);
+      const Vec a = load(x + i, left), b = load(x + pairs + i, left);
+      store(out + i, a * cosine - b * sine, left);
+      store(out + pairs + i, b * cosine + a * sine, left);
+    }
+    for (Index i = 2 * pairs; i < head_dim; ++i) out[i] = x[i];
   }
-  for (Index i = 2 * pairs; i < head_dim; ++i) out[i] = x[i];
 }
 
 inline void gate(const float* x, const float* factor, Index width, Activation activation, float* out) {

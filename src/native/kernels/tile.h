@@ -32,12 +32,40 @@ struct Prefetcher {
   }
 };
 
+// Fetches the lines that a tile's results will need, a share in each of the blocks that lead to them.
+struct Destination {
+  const Product& job;
+  Index first_row, column;
+
+  UMBEL_INLINE void fetch(Index row, Index rows, Index block) const {
+    if (block >= kPanelStrips || column + block * kLanes >= job.out.width) return;
+    const Index at = column + block * kLanes;
+    for (Index r = first_row + row; r < first_row + row + rows; ++r) {
+      __builtin_prefetch(job.out.data + r * job.out.stride + at, 1, 2);
+      if (job.residual.data) __builtin_prefetch(job.residual.data + r * job.residual.stride + at, 0, 2);
+    }
+  }
+};
+
 inline const float* panel_of(const Packed& weight, Index panel) {
   return reinterpret_cast<const float*>(weight.words) + panel * weight.steps * kPanel;
 }
 
 #define UMBEL_ROWS UMBEL_UNROLL for (int r = 0; r < R; ++r)
 #define UMBEL_STRIPS UMBEL_UNROLL for (int c = 0; c < C; ++c)
+
+// sum + a · b, left in the sum's own register. Otherwise GCC shuffles sums about, on the ports that multiply.
+UMBEL_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
+#ifdef __AVX2__
+  UMBEL_UNROLL for (int i = 0; i < kRegisters; ++i) asm("vfmadd231ps %2, %1, %0" : "+v"(sum.part[i]) : "v"(a.part[i]), "v"(b.part[i]));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
+// Keeps the compiler from deriving more pointers from this one than there are registers.
+UMBEL_INLINE void keep_in_register(const float*& pointer) { asm("" : "+r"(pointer)); }
 
 template <int R, int C>
 struct Tile {
@@ -47,7 +75,20 @@ struct Tile {
 
   UMBEL_INLINE void add_to_row(int r, float a, const Vec (&b)[C]) {
     const Vec factor = splat(a);
-    UMBEL_STRIPS sums[r][c] = fma(factor, b[c], sums[r][c]);
+    UMBEL_STRIPS sums[r][c] = accumulate(factor, b[c], sums[r][c]);
+  }
+
+  // Calls step(k, a, b) for kSteps steps on end, where a(r) points at a row's word and b holds the strips'. Every
+  // address is a register plus a constant. It leaves the pointers at the next step.
+  template <int kSteps, int kStripStride, class Step>
+  static UMBEL_INLINE void stretch(const float* (&rows)[R], const float*& strips, Step step) {
+    UMBEL_UNROLL for (int k = 0; k < kSteps; ++k) {
+      Vec b[C];
+      UMBEL_STRIPS b[c] = load(strips + c * kStripStride + k * kLanes);
+      step(k, [&](int r) __attribute__((always_inline)) { return rows[r] + k; }, b);
+    }
+    UMBEL_ROWS keep_in_register(rows[r] += kSteps);
+    keep_in_register(strips += kSteps * kLanes);
   }
 
   UMBEL_INLINE void add(const float* a, Index a_stride, const Vec (&b)[C]) {
@@ -60,17 +101,22 @@ struct Tile {
     add(a, a_stride, strips);
   }
 
-  // sums[r][c] += a[r][k] · b[c][k] for k = 0 .. steps - 1, in that order.
-  template <int kPrefetches = 1>
+  // sums[r][c] += a[r][k] · b[c][k] for k = 0 .. steps - 1, in that order. It prefetches kPrefetches times in kUnrolled steps.
+  static constexpr int kUnrolled = kRegisters == 1 && R == kTileRows ? 8 : 2;
+  template <int kPrefetches>
   UMBEL_INLINE void multiply(const float* a, Index a_stride, const float* b, Index strip_stride, Index steps,
                              Prefetcher& ahead) {
     Prefetcher local = ahead;
-    for (const float* end = a + (steps & ~Index{1}); a != end; a += 2, b += 2 * kLanes) {
-      UMBEL_UNROLL for (int i = 0; i < kPrefetches; ++i) local.step();
-      add(a, a_stride, b, strip_stride);
-      add(a + 1, a_stride, b + kLanes, strip_stride);
+    const float* const end = a + steps;
+    for (const float* last = a + steps / kUnrolled * kUnrolled; a != last;) {
+      UMBEL_UNROLL for (int k = 0; k < kUnrolled; ++k) {
+        UMBEL_UNROLL for (int i = k * kPrefetches / kUnrolled; i < (k + 1) * kPrefetches / kUnrolled; ++i) local.step();
+        add(a + k, a_stride, b + k * kLanes, strip_stride);
+      }
+      keep_in_register(a += kUnrolled);
+      keep_in_register(b += kUnrolled * kLanes);
     }
-    if (steps & 1) add(a, a_stride, b, strip_stride);
+    for (; a != end; ++a, b += kLanes) add(a, a_stride, b, strip_stride);
     ahead = local;
   }
 
