@@ -63,11 +63,11 @@ def head_share_of_peak(data: Path, adapter: Path) -> dict[str, float]:
     return {"rows_a_second": len(states) / taken, "share_of_peak": flops / taken / max(trial[2] for trial in trials)}
 
 
-def layouts(data: Path, model_name: str, count: int) -> dict[str, Any]:
+def layouts(data: Path, model_name: str, count: int, precision: str) -> dict[str, Any]:
     rows, report = read_rows(data, "dev", count), {}
     ((name, _),) = rows[0][1].items()
     for layout in ("state-first", "question-first"):
-        model, start = umbel.load(model_name, layout=layout, precision="bf16"), time.perf_counter()
+        model, start = umbel.load(model_name, layout=layout, precision=precision), time.perf_counter()
         found = model.label([state for state, _ in rows], rows[0][1])
         right = sum(own[name] == questions[name]["label"] for own, (_, questions) in zip(found, rows, strict=True))
         report[layout] = {"right": f"{right}/{count}", "seconds_a_row": (time.perf_counter() - start) / count}
@@ -108,13 +108,14 @@ def main() -> None:
     parts.choices["scaling"].add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parts.choices["layouts"].add_argument("--model", default=umbel.loading.DEFAULT_MODEL)
     parts.choices["layouts"].add_argument("--rows", type=int, default=50)
+    parts.choices["layouts"].add_argument("--precision", default="fp32")
     options = parser.parse_args()
     if options.part == "peer":
         report: Any = {task: beside_transformers(options.data, task) for task in TASKS}
     elif options.part == "head":
         report = head_share_of_peak(options.data, options.adapter)
     elif options.part == "layouts":
-        report = layouts(options.data, options.model, options.rows)
+        report = layouts(options.data, options.model, options.rows, options.precision)
     else:
         report = scaling(options.adapter, options.rows)
     print(json.dumps(report))
