@@ -31,10 +31,8 @@ def speed(photo: Path, detail: str, repeats: int) -> dict[str, Any]:
 
     model = umbel.load(VISION_MODEL, detail=detail)
     peer, processor = Oracle(model._folder.path).model, transformers.AutoImageProcessor.from_pretrained(VISION_MODEL)
-    prompts, options = (
-        model._decider.prompts,
-        {"low": {"do_image_splitting": False}, "medium": {"size": {"longest_edge": 1024}}},
-    )
+    prompts = model._decider.prompts
+    options = {"low": {"do_image_splitting": False}, "medium": {"size": {"longest_edge": 1024}}}
     stem = [peer.config.image_token_id if token < 0 else token for token in prompts.stem(umbel.Image(photo)).tolist()]
     branches = [prompts.readout(question).prompt.tolist() for question in QUESTIONS.values()]
     length, sides = max(map(len, branches)), [reply[0] for reply in prompts.replies("No", "Yes")]

@@ -146,10 +146,8 @@ def train(options: argparse.Namespace, base: str | Path, loops: int, out: Path, 
     for step in range(options.steps):
         batch = training_batch(draw, options, sizes[step])
         count = min(loops, sizes[step] - 1)
-        found, labels = (
-            module(loops=count, **task.inputs(batch)),
-            torch.tensor([task.labels(puzzle, count) for puzzle in batch]),
-        )
+        found = module(loops=count, **task.inputs(batch))
+        labels = torch.tensor([task.labels(puzzle, count) for puzzle in batch])
         if len(sizes) == step + 1:
             is_easy = (found.margins(labels)[:, 0] > 0).float().mean() > MOSTLY or step > options.steps // 2
             sizes.append(min(len(options.letters), sizes[-1] + bool(is_easy)))

@@ -72,7 +72,7 @@ __attribute__((noinline)) void block_of_halves(BlockTask& task, float* widened) 
       x += 1;
       kept += kLanes;
     };
-    for (const float* end = x + (inputs & ~Index{1}); x != end; pairs += kLanes) {
+    for (const float* end = pairs + inputs / 2 * kLanes; pairs != end; pairs += kLanes) {
       UMBEL_STRIPS ahead.step();
       add_half([](Vec v) { return low_half(v); });
       add_half([](Vec v) { return high_half(v); });

@@ -25,10 +25,8 @@ def _lines(name: str, question: Question, answer: Answer, unicode: bool) -> Iter
     if isinstance(answer, NoulAnswer):
         verdict, bars = "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
     elif isinstance(answer, BoxAnswer):
-        verdict, bars = (
-            ", ".join(f"{side} {at:.2f}" for side, at in answer.box.items()),
-            [("confidence", answer.confidence)],
-        )
+        verdict = ", ".join(f"{side} {at:.2f}" for side, at in answer.box.items())
+        bars = [("confidence", answer.confidence)]
     elif isinstance(answer, ChoiceAnswer):
         ranked = sorted(answer.probabilities.items(), key=lambda option: -option[1])
         verdict, bars, hidden = answer.choice, ranked[:MOST_BARS], ranked[MOST_BARS:]

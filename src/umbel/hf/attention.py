@@ -83,10 +83,8 @@ def attend(
     if value_dim > head_dim:
         raise UnsupportedError("the model's values are wider than its keys, which tree attention does not support")
     rows = [x[0].transpose(0, 1).flatten(1) for x in (q, k, functional.pad(v, (0, head_dim - value_dim)))]
-    incoming, window = (
-        [path[len(own.states)] if path else None for path in own.incoming],
-        extra.get("sliding_window") or 0,
-    )
+    incoming = [path[len(own.states)] if path else None for path in own.incoming]
+    window = extra.get("sliding_window") or 0
     own.layout.counters.branches += len(plan.lengths)
     mixed, states = (fixed_attention if own.invariant else tree_attention)(
         rows[0],

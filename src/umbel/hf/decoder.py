@@ -87,10 +87,8 @@ def _check_halves(decoder: Foreign, model: Any) -> None:
     """The body and the head run apart here, and start from embeddings, which not every model's code allows."""
     path = probe_paths(model)[0]
     plan = Plan((len(path),), (-1,), (0,), (False,), join(range(len(path))))
-    ids, own = (
-        torch.tensor([path], device=model.device),
-        Pass(plan, [None], False, cast(TorchOps, decoder.ops).counters),
-    )
+    ids = torch.tensor([path], device=model.device)
+    own = Pass(plan, [None], False, cast(TorchOps, decoder.ops).counters)
     try:
         with torch.no_grad():
             found = decoder.logits(decoder.run(range(0), decoder.embed(join(path)), plan, [None])[0])

@@ -86,7 +86,7 @@ class Job:
             speed = f" at {progress.rate:,.1f} a second" * (journal.count > before)
             counts = self._write(journal, columns.kinds)
             if journal.count <= self.count:  # a trial must not drop the answers of a longer run
-                journal.path.unlink()
+                journal.remove()
         say(f"wrote {self._outputs.table}: {self.count:,} rows{speed}")
         return counts
 
@@ -108,12 +108,8 @@ class Job:
 
         _publish(outputs.table, self.table, added, rows())
         if review := outputs.review:
-            _publish(
-                review,
-                *review_table(
-                    self.states, self._results(journal), self.task.questions, outputs.review_rows, review.parent
-                ),
-            )
+            results, questions = self._results(journal), self.task.questions
+            _publish(review, *review_table(self.states, results, questions, outputs.review_rows, review.parent))
         return counts[0], counts[1]
 
 

@@ -89,5 +89,10 @@ class Journal:
             file.readline()
             yield from map(json.loads, file)
 
+    def remove(self) -> None:
+        if sys.platform == "win32":  # which removes no open file
+            self.close()
+        self.path.unlink()
+
     def close(self) -> None:
         self._file.close()

@@ -31,14 +31,11 @@ def review_table(
     for _, line, row, entry in heapq.nsmallest(count, answered, key=lambda each: each[:2]):
         file = states.file_of(row)
         is_image = file is not None and (states.image is not None or file.suffix.lower() in IMAGE_ENDINGS)
-        inline = None if states.image is None else row.cells[states.image]
-        image = (
-            os.path.relpath(file, folder)
-            if file and is_image
-            else inline.get("bytes")
-            if isinstance(inline, dict)
-            else inline
-        )
+        image = None if states.image is None else row.cells[states.image]
+        if file and is_image:
+            image = os.path.relpath(file, folder)
+        elif isinstance(image, dict):
+            image = image.get("bytes")
         text = "" if is_image and states.image is None else as_text(States(states.table, states.texts, None).of(row)[0])
         labels = [str(value).lower() if isinstance(value, bool) else value for value in entry.labels]
         rows.append(Row(line, [line, text, image][: len(header)] + labels))

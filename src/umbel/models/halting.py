@@ -102,10 +102,8 @@ class GruHalting:
 
     def __call__(self, w: Rows, memory: Rows) -> tuple[Rows, Rows]:
         ops, thirds = self._ops, [HEAD_WIDTH] * 3
-        x, h = (
-            ops.split(ops.linear(self._taken(w), self._input), *thirds),
-            ops.split(ops.linear(memory, self._memory), *thirds),
-        )
+        x = ops.split(ops.linear(self._taken(w), self._input), *thirds)
+        h = ops.split(ops.linear(memory, self._memory), *thirds)
         new = ops.gate(ops.add(x[2], ops.gate(ops.add(x[0], h[0]), "sigmoid", h[2])), "tanh")
         memory = ops.add(new, ops.gate(ops.add(x[1], h[1]), "sigmoid", ops.add(memory, ops.multiply(new, -1))))
         return ops.linear(memory, self._out), memory

@@ -25,16 +25,12 @@ def build(config: Config, weights: Weights) -> Decoder:
 def build_tower(config: Config, processor: Config, weights: Weights) -> Tower:
     vision = config.part("vision_config").with_defaults(hidden_size=1152, intermediate_size=4304)
     ops, own, width = weights.ops, weights / "model.visual", vision.size("hidden_size")
-    side, merge, frames = (
-        vision.size("patch_size", 16),
-        vision.size("spatial_merge_size", 2),
-        vision.size("temporal_patch_size", 2),
-    )
-    head_dim, merged, places = (
-        width // vision.size("num_heads", 16),
-        width * merge**2,
-        vision.size("num_position_embeddings", 2304),
-    )
+    side = vision.size("patch_size", 16)
+    merge = vision.size("spatial_merge_size", 2)
+    frames = vision.size("temporal_patch_size", 2)
+    head_dim = width // vision.size("num_heads", 16)
+    merged = width * merge**2
+    places = vision.size("num_position_embeddings", 2304)
     rope = axial_rope(vision.part("rope_parameters").get("rope_theta", float, 10_000.0), head_dim)
 
     def block(layer: Weights) -> VisionBlock:

@@ -130,11 +130,9 @@ class LoopedModule(TreeModule):
             raise InputError(f"trainable must be one of {', '.join(TRAINABLE)}, not {trainable!r}")
         if model._adapter.name or any(matrix.lora or name.startswith(PREFIX) for name, matrix in matrices.items()):
             raise InputError("this model is adapted already; a loop starts from a base model")
-        rank, source, layers = (
-            whole_number("rank", rank, 1, 1024),
-            _fresh(whole_number("seed", seed, 0)),
-            range(*shape.block),
-        )
+        rank = whole_number("rank", rank, 1, 1024)
+        source = _fresh(whole_number("seed", seed, 0))
+        layers = range(*shape.block)
         inside = [name for name in self._ops.parameters if any(f".layers.{layer}." in name for layer in layers)]
         if trainable == "lora":
             attends = any(name.endswith("q_proj.weight") for name in inside)

@@ -21,18 +21,14 @@ REGULAR = 0.9  # of the rows have the usual number of cells
 
 def _rows(lines: Iterable[str], separator: str, spaced: bool, source: str, quotes: bool = True) -> Iterator[Row]:
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader, line = (
-        csv.reader(
-            lines, delimiter=separator, skipinitialspace=spaced and separator != NONE, strict=True, quoting=quoting
-        ),
-        1,
-    )  # type: ignore[arg-type]
+    skips = spaced and separator != NONE
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=skips, strict=True, quoting=quoting)  # type: ignore[arg-type]
+    line = 1
     try:
         for cells in reader:
             is_empty_cell = separator == NONE and cells == [""]  # written as "", unlike a blank line
-            if (is_empty_cell or any(map(str.strip, cells))) and not (
-                line == 1 and _named_separator(separator.join(cells))
-            ):
+            is_setting = line == 1 and _named_separator(separator.join(cells))
+            if (is_empty_cell or any(map(str.strip, cells))) and not is_setting:
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -83,24 +79,17 @@ def read_delimited(stream: Stream, folder: Path, reading: Reading, names: Collec
     separator = (given or NONE) if given is not None else _separator(stream, encoding, names)
     advice = "" if separator == NONE else f"; quote a text that holds {separator!r}, or give --separator"
     quotes = separator not in ("\t", NONE) or _quotes_are_sound(stream, encoding, separator)
-    guesses = {
-        "it is not UTF-8, so it is read as Windows-1252; --encoding names another": encoding == "cp1252"
-        and not reading.encoding,
-        "its quotes do not pair up, so they are read as text, and each line is a row": not quotes,
-    }
-    notes = tuple(note for note, holds in guesses.items() if holds)
+    notes = []
+    if encoding == "cp1252" and not reading.encoding:
+        notes.append("it is not UTF-8, so it is read as Windows-1252; --encoding names another")
+    if not quotes:
+        notes.append("its quotes do not pair up, so they are read as text, and each line is a row")
 
     def table(spaced: bool) -> Table:
-        sheet = Table(
-            source,
-            "csv",
-            [],
-            lambda: _rows(stream.lines(encoding), separator, spaced, source, quotes),
-            folder,
-            0,
-            notes,
-            encoding != "utf-8",
-        )
+        def rows() -> Iterator[Row]:
+            return _rows(stream.lines(encoding), separator, spaced, source, quotes)
+
+        sheet = Table(source, "csv", [], rows, folder, notes=tuple(notes), marked=encoding != "utf-8")
         return with_header(sheet, names, reading.header_line, advice)
 
     found = table(True)

@@ -20,12 +20,10 @@ PANDAS_TYPES = {bool: "boolean", float: "float64", str: "string"}
 
 class Labeller:
     def __init__(self, decider: Decider, questions: Questions, reading: Reading, probabilities: bool) -> None:
-        self._decider, self._questions, self._reading, self._probabilities = (
-            decider,
-            read_questions(questions),
-            reading,
-            probabilities,
-        )
+        self._decider = decider
+        self._questions = read_questions(questions)
+        self._reading = reading
+        self._probabilities = probabilities
 
     def cells(self, table: Table, rows: Iterable[Row]) -> tuple[dict[str, type], Iterator[list[Any]]]:
         """The added columns' types, and each row's added cells. `table` need only have the first rows."""
@@ -74,10 +72,8 @@ def label_rows(
     probabilities: bool,
 ) -> Any:
     reading = Reading((text,) if isinstance(text, str) else tuple(map(str, text or ())), image)
-    labeller, (pandas, polars, arrow) = (
-        Labeller(decider, questions, reading, probabilities),
-        map(sys.modules.get, ("pandas", "polars", "pyarrow")),
-    )
+    labeller = Labeller(decider, questions, reading, probabilities)
+    (pandas, polars, arrow) = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
     if pandas and isinstance(rows, pandas.DataFrame | pandas.Series):
         frame = (
             rows.to_frame(rows.name or TEXT_COLUMNS[0]) if isinstance(rows, pandas.Series) else rows.copy(deep=False)

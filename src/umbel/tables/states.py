@@ -84,9 +84,8 @@ def _path(cell: Any, folder: Path) -> Path | None:
 
 
 def _picture(cell: Any, folder: Path) -> Image | None:
-    cell = (
-        cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
-    )  # as data sets on the hub have it
+    if isinstance(cell, Mapping):  # as data sets on the hub have it
+        cell = cell.get("bytes") or cell.get("path")
     if cell is None or isinstance(cell, Image):
         return cell
     if isinstance(cell, str):

@@ -39,10 +39,8 @@ def distinct_titles(header: Sequence[str]) -> list[str]:
     """For formats in which a second column of one name would replace the first."""
     titles: dict[str, None] = {}
     for title in header:
-        others = (f"{title}_{number}" for number in count(2))
-        titles[next(own for own in others if own not in header and own not in titles) if title in titles else title] = (
-            None
-        )
+        free = (own for number in count(2) if (own := f"{title}_{number}") not in header and own not in titles)
+        titles[next(free) if title in titles else title] = None
     return list(titles)
 
 
@@ -74,6 +72,5 @@ class Table:
         return found
 
     def titles(self) -> str:
-        return ", ".join(repr(title.strip()[:40]) for title in self.header[:20] if title) + ", …" * (
-            len(self.header) > 20
-        )
+        shown = ", ".join(repr(title.strip()[:40]) for title in self.header[:20] if title)
+        return f"{shown}, …" if len(self.header) > 20 else shown

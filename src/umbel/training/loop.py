@@ -48,13 +48,11 @@ class Loop:
         autocast: bool,
         source: str,
     ) -> None:
-        self._module, self._objective, self._team, self._autocast, self._source = (
-            module,
-            objective,
-            team,
-            autocast,
-            source,
-        )
+        self._module = module
+        self._objective = objective
+        self._team = team
+        self._autocast = autocast
+        self._source = source
         self._trained, self._rates = list(rates), sorted(set(rates.values()))
         groups = [{"params": [p for p in rates if rates[p] == rate], "lr": rate} for rate in self._rates]
         self._optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=team.device.type in ("cpu", "cuda"))

@@ -251,10 +251,8 @@ class TorchOps:
     ) -> Mixed:
         heads, chunk = gates.strength.shape[1], 1 if self.invariant else recurrent.CHUNK
         q, k = (recurrent.for_each_head(x, key_dim, heads) for x in (q, k))
-        v, own = (
-            v.unflatten(1, (heads, -1)),
-            [gates.log_decay, gates.strength, *([] if gates.carry is None else [gates.carry])],
-        )
+        v = v.unflatten(1, (heads, -1))
+        own = [gates.log_decay, gates.strength, *([] if gates.carry is None else [gates.carry])]
         y, states = recurrent.scan(q, k, v, own, gates.delta, chunk, layout, incoming)
         return (y if gates.skip is None else y + gates.skip[:, None] * v).flatten(1), states
 
