@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def write_gguf(folder: Folder, precision: str, path: Path) -> None:
 
     config = Config(folder.json("config.json"))
     layers, heads, dim = config.size("num_hidden_layers"), config.size("num_attention_heads"), head_dim_of(config)
-    writer, names = gguf.GGUFWriter(path, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    names, checkpoint = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), Checkpoint(folder.weight_files())
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.size("vocab_size"))
     writer.add_block_count(layers)
@@ -49,8 +51,8 @@ def write_gguf(folder: Folder, precision: str, path: Path) -> None:
         add(dim)
     writer.add_rope_freq_base(read_rope(config, dim).frequencies[1] ** (-dim / 2))
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", float, 1e-6))
-    for name, stored in Checkpoint(folder.weight_files()).take_all().items():
-        tensor = stored.astype(np.float32)
+    for name in checkpoint.unread():
+        tensor = checkpoint.take(name, checkpoint.shape(name) or ()).astype(np.float32)
         if ".q_proj." in name or ".k_proj." in name:  # its RoPE turns adjacent channels
             tensor = tensor.reshape(-1, 2, dim // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
         fits = tensor.ndim == 2 and tensor.shape[1] % 32 == 0
@@ -71,7 +73,7 @@ class LlamaCpp:
 
         self._api: Any = llama_cpp
         api = self._api
-        api._logger.set_verbose(False)
+        api.llama_log_set(_silence(), None)
         api.llama_backend_init()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as place:
             write_gguf(folder, precision, path := Path(place, "model.gguf"))
@@ -121,6 +123,13 @@ class LlamaCpp:
             raise UmbelError(f"llama.cpp failed with status {status}")
         rows = (self._api.llama_get_logits_ith(self._context, end) for end in ends)
         return np.array([np.ctypeslib.as_array(row, (self._vocabulary,)) for row in rows])
+
+
+@cache  # the library keeps only a pointer to it
+def _silence() -> Any:
+    import llama_cpp
+
+    return llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def _free(api: Any, batch: Any, context: Any, model: Any) -> None:
