@@ -92,9 +92,9 @@ def test_a_failure_in_any_layer_of_any_pass_loses_nothing(family_folder, failure
     for fatal in range(2 * len(blocks)):
         calls = iter(range(2 * len(blocks)))
 
-        def failing(block, calls=calls, fatal=fatal):
+        def failing(mix, calls=calls, fatal=fatal):
             def call(*arguments):
-                result = block(*arguments)
+                result = mix(*arguments)
                 if next(calls) == fatal:
                     raise failure
                 return result
@@ -102,7 +102,7 @@ def test_a_failure_in_any_layer_of_any_pass_loses_nothing(family_folder, failure
             return call
 
         with monkeypatch.context() as patch, pytest.raises(failure):
-            patch.setattr(decoder, "blocks", [failing(block) for block in blocks])
+            patch.setattr(type(blocks[0]), "mix", failing(type(blocks[0]).mix))
             session.append([9] * 100)
         assert (session.ids, session.stats) == (ids[:70], before)
         assert same_bits([session.fork().append(more) for more in ([], [7], ids[70:])], expected)
