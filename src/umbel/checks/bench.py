@@ -151,17 +151,13 @@ def benchmark(
 ) -> dict[str, Any]:
     """`models` are one model at one or more precisions; peers run at the first."""
     first, decoder = models[0], models[0]._engine.decoder
-    obstacles = {
-        "transformers": "is not made in int8"
-        if first.precision == "int8"
-        else None
-        if oracle.installed()
-        else oracle.MISSING,
-        "llama.cpp": llama_cpp.obstacle(first._folder),
-    }
-    able = {name for name, obstacle in obstacles.items() if peers and not obstacle}
-    for name in obstacles.keys() - able if peers else ():
-        progress(f"the comparison with {name} {obstacles[name]}")
+    obstacles = {"transformers": oracle.obstacle(first.precision), "llama.cpp": llama_cpp.obstacle(first._folder)}
+    able = set()
+    for name, obstacle in obstacles.items() if peers else ():
+        if obstacle:
+            progress(f"the comparison with {name} {obstacle}")
+        else:
+            able.add(name)
     peer = oracle.Oracle(first._folder.path, first.precision, decoder.ops.threads) if "transformers" in able else None
     peaks: dict[str, float] = {}
 

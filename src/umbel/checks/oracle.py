@@ -18,6 +18,13 @@ def installed() -> bool:
     return all(find_spec(name) for name in ("torch", "transformers"))
 
 
+def obstacle(precision: str) -> str | None:
+    """Why it cannot be a peer at this precision, if it cannot."""
+    if precision == "int8":
+        return "is not made in int8"
+    return None if installed() else MISSING
+
+
 class Oracle:
     def __init__(self, folder: Path, precision: str = "fp32", threads: int | None = None) -> None:
         import torch

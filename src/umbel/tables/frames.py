@@ -73,7 +73,7 @@ def label_rows(
 ) -> Any:
     reading = Reading((text,) if isinstance(text, str) else tuple(map(str, text or ())), image)
     labeller = Labeller(decider, questions, reading, probabilities)
-    (pandas, polars, arrow) = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
+    pandas, polars, arrow = map(sys.modules.get, ("pandas", "polars", "pyarrow"))
     if pandas and isinstance(rows, pandas.DataFrame | pandas.Series):
         frame = (
             rows.to_frame(rows.name or TEXT_COLUMNS[0]) if isinstance(rows, pandas.Series) else rows.copy(deep=False)

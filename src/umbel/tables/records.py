@@ -28,7 +28,7 @@ def _items(text: str, source: str) -> Iterator[tuple[int, str]]:
     counted, end, line = 0, text.index("[") + 1, 1
     for _ in parse_json(text, source):
         start = next(at for at in range(end, len(text)) if text[at] not in ", \t\r\n")
-        line = line + text.count("\n", counted, start)
+        line += text.count("\n", counted, start)
         counted = start
         end = json.JSONDecoder().raw_decode(text, start)[1]
         yield line, " ".join(part.strip(" \t\r") for part in text[start:end].split("\n"))
