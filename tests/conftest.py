@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -37,6 +38,14 @@ def pytest_ignore_collect(collection_path, config):
     if not collection_path.match("test_*.py") or torch_tests_can_run(config):
         return None
     return True if WHOLE_FILE_NEEDS_TORCH.search(collection_path.read_text(encoding="utf-8")) else None
+
+
+def pytest_runtest_setup(item):
+    """Skips a test that needs another operating system."""
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs a POSIX system")
 
 
 @pytest.hookimpl(wrapper=True)

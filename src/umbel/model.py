@@ -1,5 +1,6 @@
 """The model that `umbel.load` returns: the public face of a `Runtime`."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from umbel.engine.stems import shared_stem_lengths
 from umbel.errors import InputError, UnsupportedError
 from umbel.generation.generator import GenerationSettings, Prompt
 from umbel.generation.growing import Completion, Step, gather
+from umbel.generation.hidden import hidden_rows
 from umbel.images.image import Image, read_edges
 from umbel.labelling.frames import label_rows
 from umbel.looping.looper import Looper, checked_shape
@@ -28,6 +30,7 @@ from umbel.runtime.display import model_html
 from umbel.runtime.runtime import Runtime, Stats
 from umbel.session import Session, SessionSettings
 from umbel.support.arguments import whole_number
+from umbel.text.messages import Messages, are_messages
 from umbel.tree.ids import NO_IDS, checked_ids, checked_paths
 
 DEFAULT_NEW_TOKENS = 128
@@ -64,6 +67,13 @@ class Model:
         With `evidence`, each answer also has up to that many passages at which the model looked. No answer changes.
         """
         return self._runtime.decider.ask(state, questions, evidence)
+
+    def rank(self, query: str, documents: Iterable[Content]) -> list[tuple[int, float]]:
+        """Each document's index and its score from 0 to 1, with the one that best answers `query` first.
+
+        A score depends on the query and that document alone. Compare scores for one query, not between queries.
+        """
+        return self._runtime.ranker.rank(query, documents)
 
     def label(
         self,
@@ -105,9 +115,12 @@ class Model:
             raise InputError(f"Umbel has not trained {self.name}, so it has no adapter of its own to save")
         umbel_format.write(adapter, folder)
 
-    def encode(self, text: str | Image, *, region: Sequence[float] | Mapping[str, float] | None = None) -> list[int]:
+    def encode(
+        self, text: str | Image | Messages, *, region: Sequence[float] | Mapping[str, float] | None = None
+    ) -> list[int]:
         """The ids of plain text. No control token is added, and none that the text spells is taken for one.
 
+        Messages, each a dict of `role` and `content`, go into the chat template, which then ends inside a reply.
         An image gives its framing tokens, and a negative id for each cell that may stand in any list of ids. With
         `region`, only the cells that it touches, to show them again without encoding anything anew.
         """
@@ -116,9 +129,18 @@ class Model:
             return encoder.image_ids(text, None if region is None else read_edges("region", region))
         if region is not None:
             raise InputError("a region needs an Image")
+        if are_messages(text):
+            return encoder.message_ids(text)
         if not isinstance(text, str):
             raise InputError(f"expected text, not {type(text).__name__}")
         return encoder.tokenizer.text(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text that `ids` spell, with control tokens by their names."""
+        checked = checked_ids(ids, self.vocab_size)
+        if (checked < 0).any():
+            raise InputError("the cells of an image have no text")
+        return self._runtime.encoder.tokenizer.decode(checked.tolist())
 
     def read(self, ids: Sequence[int]) -> Prefix:
         """Runs `ids` once, so that any number of branches can go on from them."""
@@ -137,6 +159,13 @@ class Model:
             start = snapshot_of(prefix, engine)
             jobs = [Job(start.ids, [Branch(run) for run in runs], start=start)]
         return engine.all_logits([rows for outcome in engine.run(jobs) for rows in outcome.branch_rows])
+
+    def hidden(self, paths: Iterable[Sequence[int]], layer: int = -1) -> list[Floats]:
+        """For each path, [tokens, width]: the rows after `layer` layers. Shared tokens are computed once.
+
+        As in transformers' `hidden_states`, 0 is the embedding, and the last, -1, has passed the final norm.
+        """
+        return hidden_rows(self._runtime.engine, checked_paths(paths, self.vocab_size), layer)
 
     def decide(self, ids: Sequence[int], rounds: Iterable[Round], *, readout: str = "labels") -> list[list[float]]:
         """Each round's probabilities. A round is the index in `ids` of a deciding token, and its options.
@@ -224,7 +253,7 @@ class Model:
         stop: str | Sequence[str] = (),
         chat: bool = False,
     ) -> list[Completion]:
-        """`samples` continuations of each prompt (text, ids or a prefix), prompt after prompt.
+        """`samples` continuations of each prompt (text, messages, ids or a prefix), prompt after prompt.
 
         Temperature 0 is greedy. A prompt's i-th sample uses `seed + i`, and depends on that and its own path only.
         With `chat`, a text is a user's message in the model's chat template.
@@ -250,7 +279,13 @@ class Model:
 
     def score(self, prefix: Prompt, continuations: Iterable[str | Sequence[int]], *, chat: bool = False) -> list[float]:
         """Each continuation's log-likelihood after `prefix`, in nats. Texts are tokenised one by one."""
-        return self._runtime.generator.score(prefix, continuations, chat)
+        return [math.fsum(tokens) for tokens in self.logprobs(prefix, continuations, chat=chat)]
+
+    def logprobs(
+        self, prefix: Prompt, continuations: Iterable[str | Sequence[int]], *, chat: bool = False
+    ) -> list[list[float]]:
+        """As `score`, with each token's log-probability in place of their sum."""
+        return self._runtime.generator.logprobs(prefix, continuations, chat)
 
     @property
     def stats(self) -> Stats:

@@ -20,6 +20,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.posix
 def test_follow_answers_each_change_and_outlives_a_bad_one(folder_of, tmp_path):
     folder, log, text = folder_of("qwen3_5_text"), tmp_path / "app.log", "a parcel came today\n" * 50
     model = umbel.load(folder)

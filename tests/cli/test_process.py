@@ -46,6 +46,7 @@ def run_python(code, *arguments):
     return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.linux
 @needs_dev_full
 @pytest.mark.parametrize("buffering", [1, -1], ids=["line by line", "at the end"])
 @pytest.mark.parametrize(
@@ -60,6 +61,7 @@ def test_a_full_stdout_gives_one_line(arguments, buffering, folder, capsys, monk
     assert (status, capsys.readouterr().err) == (1, "umbel: cannot write the output: No space left on device\n")
 
 
+@pytest.mark.linux
 @needs_dev_full
 @pytest.mark.parametrize("unbuffered", ["", "1"])
 def test_python_adds_nothing_about_a_full_stdout_at_exit(unbuffered):
@@ -70,6 +72,7 @@ def test_python_adds_nothing_about_a_full_stdout_at_exit(unbuffered):
     assert (result.returncode, result.stderr) == (1, "umbel: cannot write the output: No space left on device\n")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("launcher", "moment"), [("module", "the first slow import"), *(("script", moment) for moment in MOMENTS)]
 )

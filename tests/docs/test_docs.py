@@ -18,6 +18,7 @@ from scipy.special import log_softmax
 import umbel
 from support.documents import docx, drawn_pdf, paragraph, picture, run, text_at
 from support.helpers import SMALL, request, same_bits
+from support.pages import PAGES, ROOT, blocks
 from support.serving import Server
 from umbel import cli, hf, loading, nn
 from umbel.checks import bench
@@ -26,15 +27,8 @@ from umbel.models import FAMILIES
 
 pytestmark = pytest.mark.torch
 
-ROOT = Path(__file__).parent.parent.parent
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # Other tests run these, at a size that suits a test.
 ELSEWHERE = ("scripts/test", "export ", "python examples/pointer_chasing.py")
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
-    return [text for language, text in found if language in languages]
 
 
 def commands(page):

@@ -74,6 +74,7 @@ def test_shared_tokens_are_computed_once(model):
     assert model.stats.computed_tokens == len({tuple(p[:end]) for p in paths for end in range(1, len(p) + 1)})
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gives_the_same_bits(model):
     paths, context = [tokens(random.Random(5), 300)], multiprocessing.get_context("fork")

@@ -237,6 +237,7 @@ DAMAGES = {
 }
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize(("family", "before_damage"), [("qwen3", 64), ("lfm2", 0)])
 def test_damaged_files_are_computed_again_with_one_note(load, store, caplog, damage, family, before_damage):
@@ -256,6 +257,7 @@ def test_a_hybrid_with_a_damaged_end_goes_on_from_a_checkpoint(load, store):
     assert (model.stats.store_tokens, model.stats.store_damaged) == (256, 1)
 
 
+@pytest.mark.posix
 @needs_fork
 @pytest.mark.parametrize(("whole_files", "expected"), [(0, 0), (2, 128), (4, 256)])
 def test_kill_9_while_storing(load, store, whole_files, expected):
@@ -278,6 +280,7 @@ def test_kill_9_while_storing(load, store, whole_files, expected):
     assert not (store / "umbel-store" / "draft").exists()
 
 
+@pytest.mark.posix
 @needs_fork
 def test_two_writers_and_their_threads_keep_to_one_budget(load, store):
     load().read(PATH)
@@ -301,6 +304,7 @@ def test_two_writers_and_their_threads_keep_to_one_budget(load, store):
     assert 0 < size_of(store) <= budget
 
 
+@pytest.mark.posix
 def test_a_write_that_fails_halfway_only_costs_time(load, store, caplog):
     resource = pytest.importorskip("resource")
     model = load()
@@ -363,6 +367,7 @@ def test_a_state_above_the_whole_budget_evicts_nothing(load, store, caplog):
     assert entries(store) == files and "larger than the store's whole budget" in caplog.text
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(os.name != "posix", reason="it needs modes")
 def test_the_store_is_private(load, store):
     store.mkdir()
@@ -395,6 +400,7 @@ def test_a_torch_device_is_refused(load):
         load(device="torch")
 
 
+@pytest.mark.posix
 def test_the_files_of_another_build_are_never_used_and_give_way(store, tmp_path):
     shutil.copytree(STORED / "store-1", store)
     for path in store.rglob("*"):

@@ -41,6 +41,7 @@ def test_each_old_content_is_kept_once():
     assert files() == {"a.csv": "six", "a.old-1.csv": "one", "a.old-2.csv": "two"}
 
 
+@pytest.mark.posix
 def test_a_link_or_a_folder_is_no_backup():
     write("old")
     Path("a.old-1.csv").symlink_to("a.csv")
@@ -50,6 +51,7 @@ def test_a_link_or_a_folder_is_no_backup():
     assert Path("a.old-4.csv").read_text() == "old"
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("permissions", [0o600, 0o664, 0o444])
 def test_the_new_file_and_the_backup_have_the_old_mode(permissions):
     write("old")
@@ -61,12 +63,14 @@ def test_the_new_file_and_the_backup_have_the_old_mode(permissions):
     assert backup.stat().st_mtime == 1000
 
 
+@pytest.mark.posix
 def test_a_new_file_has_the_usual_mode():
     Path("usual").touch()
     write("new")
     assert mode("a.csv") == mode("usual")
 
 
+@pytest.mark.posix
 def test_a_link_goes_on_pointing_at_the_file():
     Path("shared").mkdir()
     Path("a.csv").symlink_to("shared/real.csv")
@@ -96,6 +100,7 @@ def test_checking_changes_nothing():
     assert os.stat("a.csv").st_nlink == 1
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -135,6 +140,7 @@ def test_a_mounted_folder_is_refused(monkeypatch):
         check_replaceable(Path("out"), "mark", ["mark"])
 
 
+@pytest.mark.posix
 def test_another_users_file_in_a_shared_folder_is_refused(monkeypatch):
     write("old")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)

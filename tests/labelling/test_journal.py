@@ -185,7 +185,7 @@ def test_a_stored_job_of_format_2_goes_on(stored_job, finish):
     """Its first four rows were answered by 0.2.0 and the next two by 0.3.0.dev0."""
     said, rows = finish(stored_job("journal-2", "out.csv.partial"))
     assert notice(4, "0.2.0") in said
-    assert (notice(2, "0.3.0.dev0") in said) == (VERSION != "0.3.0.dev0")
+    assert notice(2, "0.3.0.dev0") in said
     assert rows == 2
 
 

@@ -14,6 +14,7 @@ from umbel.cli import main
 from umbel.labelling.journal import Journal
 
 
+@pytest.mark.posix
 def test_a_clash_is_renamed_and_the_input_is_never_replaced(command, capsys):
     Path("in.csv").write_text("text,Late,how confidence\na parcel,mine,too\n")
     assert main(command()) == 0
@@ -60,6 +61,7 @@ def test_numbers_that_are_read_without_their_formats_get_a_note(command, capsys)
     assert "0.45 for 45%" in capsys.readouterr().err
 
 
+@pytest.mark.posix
 def test_a_workbook_with_notes_is_kept(command, capsys):
     assert main(command("--out out.xlsx")) == 0
     book = openpyxl.load_workbook("out.xlsx")

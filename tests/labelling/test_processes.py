@@ -53,6 +53,7 @@ def start(preparation, arguments, **options):
     return subprocess.Popen([sys.executable, "-c", code, *arguments], stderr=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.posix
 def test_after_ctrl_c_a_kill_and_a_full_disk_the_result_is_that_of_an_unbroken_run(command, folder_of, capsys):
     write_input(rows := texts(300))
     assert main(command("--out whole.csv")) == 0
@@ -84,6 +85,7 @@ def test_after_ctrl_c_a_kill_and_a_full_disk_the_result_is_that_of_an_unbroken_r
     assert len(records("out.old-1.csv")) == 2  # the trial
 
 
+@pytest.mark.posix
 def test_on_a_ray_cluster_that_loses_a_worker(command):
     write_input([*texts(200), ""])
     assert main(command("--out whole.csv")) == 3

@@ -189,6 +189,7 @@ def test_every_other_instruction_set_is_equivalent_except_in_bf16(precision):
     assert NativeOps("bf16").equivalent_variants() == []
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 8), ("250000 100000", 3), ("1000 100000", 1)])
 def test_threads_follow_the_container_quota(tmp_path, monkeypatch, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)

@@ -50,6 +50,7 @@ def resident_bytes():
     return int(MEMORY_STATUS.read_text().split()[1]) * mmap.PAGESIZE
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(not MEMORY_STATUS.exists(), reason="needs Linux")
 def test_resident_memory_stays_bounded_over_thousands_of_column_sets():
     """They take 250 MB in all. A few stay in use, and must not hold on to the memory around them."""

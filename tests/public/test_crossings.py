@@ -114,6 +114,7 @@ raise SystemExit(os.waitpid(child, 0)[1] != 0)
 """
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_a_child_forked_while_an_image_is_opened_reads_images():
     assert subprocess.run([sys.executable, "-c", FORK_WHILE_DECODING]).returncode == 0

@@ -89,6 +89,7 @@ def test_python_and_the_commands_make_the_same_router(make, encoder, files, caps
     assert figures.overall["accuracy"] > 0.9
 
 
+@pytest.mark.posix
 def test_certifying_leaves_the_first_model_as_it_was(router, certified):
     assert [answer.sure for answer in answers(router).values()] == [None] * 3 and router.certificate is None
     assert all(isinstance(answer.sure, bool) for answer in answers(certified).values())

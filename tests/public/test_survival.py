@@ -12,6 +12,7 @@ import pytest
 from support.helpers import same_bits, tokens
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_while_other_threads_work(model):
     path, stop = tokens(random.Random(0), 200), threading.Event()
@@ -80,6 +81,7 @@ print(model.logits([[5, 6, 7] * 100]).tobytes() == expected)
 """
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space as Linux does")
 def test_running_out_of_memory(folder):
     done = subprocess.run([sys.executable, "-c", STARVED, folder], capture_output=True, text=True, timeout=120)

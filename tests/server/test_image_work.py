@@ -12,7 +12,9 @@ from support.helpers import body_for, request
 from support.pictures import encoded, letters, noise
 from umbel.images import decoding
 from umbel.server import image_work
+from umbel.server.asking import Asking
 from umbel.server.body import ParsedBody
+from umbel.server.catalogue import Catalogue
 from umbel.server.service import HELPER_THREADS, Service
 from umbel.server.settings import Limits
 
@@ -49,7 +51,7 @@ def decodings(monkeypatch):
 
 
 def service_of(model):
-    return Service(model._runtime, {}, Limits(), tokens_per_second=1)
+    return Service(Catalogue(model._runtime), Limits(), tokens_per_second=1)
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def scheduling(service):
 
 
 async def post(service, body):
-    served = await asyncio.wait_for(service.together(ParsedBody(body, {})), GIVE_UP_SECONDS)
+    served = await asyncio.wait_for(Asking(service).together(ParsedBody(body, {})), GIVE_UP_SECONDS)
     return served.body
 
 

@@ -7,7 +7,7 @@ import pytest
 import umbel
 from support.helpers import computed, random_request, request
 from umbel.server.chunks import SLICE, WHOLE
-from umbel.server.scheduler import PATIENCE, ROUND, Scheduler
+from umbel.server.scheduler import MAX_ABANDONED, PATIENCE, ROUND, Scheduler
 
 LONG = "a parcel came today " * 500
 NOUL = {"q": umbel.Noul("Late?")}
@@ -20,7 +20,7 @@ class Desk:
 
     def submit(self, state, questions=NOUL):
         decider = self.model._runtime.decider
-        prepared = decider.prepare(decider.prompts.stem(state), questions)
+        prepared = decider.prepare(state, questions)
         done = self.scheduler.submit(decider.engine, prepared.jobs)
         done.answers = lambda: decider.finish(prepared, done.result())
         return done
@@ -115,3 +115,36 @@ def test_a_request_that_breaks_the_pass_fails_alone(folder, model, monkeypatch):
     desk.drain(before, bad, after)
     assert isinstance(bad.exception(), ZeroDivisionError)
     assert (before.answers(), after.answers()) == (model.ask(**request()), model.ask("late", NOUL))
+
+
+@pytest.mark.parametrize("evidence", [0, 2])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_retry_keeps_the_questions_that_were_answered(folder_of, family, evidence):
+    questions = {str(number): umbel.Noul(f"{number} is the parcel late today?") for number in range(40)}
+    desk, fresh = Desk(folder_of(family)), umbel.load(folder_of(family))
+    asked = desk.model._runtime.decider.assign(questions, evidence)
+    whole = computed(fresh, lambda: fresh.ask("it came. it is late.", questions, evidence=evidence))
+    paid = 0
+    for _ in range(2):  # each retry arrives before the scheduler has seen that the one before it is gone
+        attempt = desk.submit("it came. it is late.", asked)
+        paid += desk.round() + desk.round()
+        attempt.cancel()
+    other, retry = desk.submit("late", asked), desk.submit("it came. it is late.", asked)
+    other.cancel()
+    assert 2 * SLICE < paid < whole and sum(desk.drain(retry)) == whole - paid
+    assert retry.answers() == fresh.ask("it came. it is late.", questions, evidence=evidence)
+
+
+def test_only_the_same_request_goes_on_and_few_are_kept(folder, model):
+    def questions(word):
+        return {str(number): umbel.Noul(f"{number} is the parcel {word}?") for number in range(40)}
+
+    desk = Desk(folder)
+    for number in range(MAX_ABANDONED + 2):
+        attempt = desk.submit(str(number), questions("late"))
+        desk.round(), desk.round()
+        attempt.cancel()
+    other = desk.submit(str(number), questions("here"))
+    desk.drain(other)
+    assert other.answers() == model.ask(str(number), questions("here"))
+    assert len(desk.scheduler._abandoned) == MAX_ABANDONED

@@ -187,6 +187,7 @@ def test_a_client_that_leaves_stops_its_work_and_its_retry_goes_on(paced):
     assert int(paced.post(LONG).headers["x-umbel-reused-tokens"]) == paid
 
 
+@pytest.mark.posix
 def test_a_full_queue_says_429_and_sigterm_finishes_what_was_accepted(paced):
     with ThreadPoolExecutor() as pool:
         accepted = pool.submit(paced.post, LONG)

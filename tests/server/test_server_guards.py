@@ -82,6 +82,7 @@ def test_brackets_in_text_are_not_nesting(server):
     assert server.post(request('\\"' + "[{" * 100)).status_code == 200
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_bombs_and_damaged_compression(server):
     before = server.peak_megabytes()
@@ -123,6 +124,7 @@ INFLATING_BODIES = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("case", INFLATING_BODIES)
 def test_json_that_rendering_would_inflate_is_refused_in_little_memory(server, windowed, case):
@@ -200,16 +202,17 @@ def test_stalled_uploads_are_dropped(folder):
                 assert connection.recv(12) == reply
 
 
-def test_the_key_guards_all_but_health_and_the_page(locked_server):
+def test_the_key_guards_all_but_health_and_the_pages(locked_server):
     def status(path, authorization=None):
         headers = {"authorization": authorization} if authorization else {}
         return httpx.get(locked_server.url + path, headers=headers, trust_env=False).status_code
 
-    assert {status(path) for path in ("/", "/health", "/playground/main.js")} == {200}
-    guarded = ["/v1/models", "/metrics", "/docs", "/openapi.json"]
+    assert {status(path) for path in ("/", "/health", "/playground/main.js", "/docs", "/openapi.json")} == {200}
+    guarded = ["/v1/models", "/metrics", "/playground/models"]
     assert {status(path, "bearer s3cret") for path in guarded} == {200}
     for wrong in (None, "Bearer s3cre", "Bearer s3cret1", "Basic s3cret", "s3cret", "Bearer é".encode()):
-        assert {status(path, wrong) for path in (*guarded, "/v1/systemone", "/playground/other")} == {401}
+        others = ["/v1/systemone", "/v1/rerank", "/v1/reload", "/playground/document", "/playground/other"]
+        assert {status(path, wrong) for path in (*guarded, *others)} == {401}
     assert "s3cret" not in locked_server.log
 
 

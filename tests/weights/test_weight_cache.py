@@ -163,6 +163,7 @@ def test_an_entry_under_another_name_is_not_used(folder, cache):
     assert_same(load(folder), expected)
 
 
+@pytest.mark.posix
 @pytest.mark.skipif(os.name != "posix", reason="needs file modes")
 def test_the_cache_is_private_and_trusts_no_file_that_others_may_write(folder, cache):
     load(folder)

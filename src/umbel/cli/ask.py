@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from umbel.cli.bars import render
+from umbel.cli.flags import warn_of_ignored
 from umbel.cli.follow import FollowedFile, follow
 from umbel.cli.model_options import (
     add_command,
@@ -32,7 +33,7 @@ EXAMPLES = """examples:
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "ask", "answer questions about a text, a JSON state or images", run, EXAMPLES)
+    parser = add_command(commands, "ask", run, EXAMPLES)
     add_request_options(parser)
     parser.add_argument("--evidence", type=int, metavar="N", help="show up to N passages at which the model looked")
     parser.add_argument("--json", action="store_true", help="print a System One response instead of bars")
@@ -45,6 +46,8 @@ def run(options: argparse.Namespace) -> int:
     evidence = evidence_of(options, request)
     if options.follow is not None and options.image:
         raise InputError("--follow reads text, so it takes no --image")
+    if options.file is None and options.follow is None and (options.state or options.request or options.image):
+        warn_of_ignored(options, ["--encoding"], "without --file, --follow or a text on standard input")
     # The files come first: a wrong path must not wait for the model.
     followed = None if options.follow is None else FollowedFile(options.follow, options.encoding)
     state = followed.read() if followed else state_of(options, request)

@@ -22,9 +22,8 @@ FOOTNOTE = "* the prompts are equally long, so the first batch was timed and sca
 
 
 def register(commands: Any) -> None:
-    summary = "time the standard workloads, beside transformers and llama.cpp if they are installed"
-    parser = add_command(commands, "bench", summary, run, epilog=NOTES, model=SMALL_MODEL)
-    parser.set_defaults(needs_tokenizer=False)
+    parser = add_command(commands, "bench", run, epilog=NOTES, model=SMALL_MODEL)
+    parser.set_defaults(needs_tokenizer=False, asks_questions=False)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="repeatable (default: all that fit)")
     parser.add_argument("--repeats", type=int, default=3, help="the best time counts (default: %(default)s)")
     parser.add_argument("--also", metavar="PRECISION", help="time Umbel at a second precision in the same run")

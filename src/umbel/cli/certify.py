@@ -24,7 +24,7 @@ NOTHING_SURE = 3  # the exit status
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "certify", "find the answers that are right at a stated rate", run, EXAMPLES)
+    parser = add_command(commands, "certify", run, EXAMPLES)
     parser.add_argument("data", metavar="AUDIT", help="a random sample of the rows to be answered, labelled by people")
     add_table_options(parser)
     parser.add_argument(

@@ -10,22 +10,14 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from umbel.cli import INTERRUPTED
+from umbel.cli.flags import read_environment
 from umbel.cli.model_options import progress
+from umbel.cli.overview import COMMANDS, overview
 from umbel.errors import InputError, UmbelError
 from umbel.support.notices import showing_warnings
 from umbel.support.version import VERSION
 
-COMMANDS = {  # the module in this package that registers each
-    "ask": "ask",
-    "serve": "serve",
-    "label": "label",
-    "train": "train",
-    "eval": "evaluate",
-    "certify": "certify",
-    "generate": "generate",
-    "verify": "verify",
-    "bench": "bench",
-}
+DESCRIPTION = "Read a long text once, and answer many questions about it with probabilities."
 FAILED = 1
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # the status that a shell gives a program ended by SIGPIPE
@@ -67,10 +59,16 @@ def run_command(arguments: Sequence[str] | None) -> int:
 
 
 def _parse_and_run(arguments: Sequence[str] | None) -> int:
-    parser = CommandParser(prog="umbel", description="Read a long state once, answer many isolated questions about it.")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = CommandParser(
+        prog="umbel",
+        usage="umbel [-h] [--version] COMMAND ...",
+        description=f"{DESCRIPTION}\n\n{overview()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action=PrintVersion, nargs=0, help="show the version and exit")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in _modules_needed(sys.argv[1:] if arguments is None else arguments):
+    subparsers = parser.add_subparsers(prog="umbel", metavar="COMMAND", help=argparse.SUPPRESS)
+    for module in _modules_needed(arguments):
         import_module(f"umbel.cli.{module}").register(subparsers)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -79,6 +77,7 @@ def _parse_and_run(arguments: Sequence[str] | None) -> int:
     if "run" not in options:
         parser.print_help(sys.stderr)
         return BAD_INPUT
+    read_environment(options, arguments)
     with showing_warnings(lambda warning: progress(f"umbel: warning: {warning}")):
         status = int(options.run(options))
     print(end="", flush=True)  # success is reported only once the output is written
@@ -88,8 +87,8 @@ def _parse_and_run(arguments: Sequence[str] | None) -> int:
 def _modules_needed(arguments: Sequence[str]) -> list[str]:
     """Only the module of the command that is named, since importing the others would slow its start."""
     if arguments and arguments[0] in COMMANDS:
-        return [COMMANDS[arguments[0]]]
-    return list(COMMANDS.values())
+        return [COMMANDS[arguments[0]].module]
+    return [command.module for command in COMMANDS.values()]
 
 
 def _comes_from_interrupt(error: BaseException | None) -> bool:

@@ -38,7 +38,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "eval", "measure a model or an adapter on labelled rows", run, EXAMPLES)
+    parser = add_command(commands, "eval", run, EXAMPLES)
     add_data_options(parser)
     parser.add_argument(
         "--report", metavar="PAGE.html", type=Path, help="also write plots, confusions and the worst errors"

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from umbel.cli.flags import warn_of_ignored
 from umbel.cli.model_options import add_command, load_model, progress
 from umbel.cli.request import print_notes
 from umbel.errors import InputError
@@ -22,7 +23,8 @@ CUT_SHORT = {"length": "--max-tokens", "context": "the end of the model's contex
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "generate", "continue one or more prompts", run, epilog=EXAMPLES)
+    parser = add_command(commands, "generate", run, epilog=EXAMPLES)
+    parser.set_defaults(asks_questions=False)
     parser.add_argument("prompts", nargs="*", metavar="PROMPT")
     parser.add_argument("--file", action="append", default=[], metavar="F", help="a prompt from a file, or - for stdin")
     parser.add_argument("--encoding", help="of the files, such as cp1252 (default: detected)")
@@ -37,6 +39,8 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.temperature == 0:
+        warn_of_ignored(options, ["--top-p", "--seed"], "at temperature 0, which always takes the likeliest token")
     prompts = _read_prompts(options)
     model = load_model(options)
     settings = {name: getattr(options, name) for name in SETTINGS}
@@ -59,6 +63,8 @@ def _read_prompts(options: argparse.Namespace) -> list[str]:
     paths = options.file
     if not (paths or options.prompts or sys.stdin.isatty()):
         paths = ["-"]
+    if not paths:
+        warn_of_ignored(options, ["--encoding"], "without a file")
     prompts = list(options.prompts)
     for path in paths:
         decoded = decode(read_bytes(path), source_name(path), options.encoding)

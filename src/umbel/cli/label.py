@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from umbel.cli.flags import warn_of_ignored
 from umbel.cli.model_options import (
     add_command,
     add_store_flags,
@@ -11,6 +12,7 @@ from umbel.cli.model_options import (
     model_choice,
     progress,
     say_what_the_store_spared,
+    warn_of_flags_idle_in,
 )
 from umbel.cli.table_options import add_table_options, reading_of
 from umbel.decisions.evidence.search import MAX_PASSAGES
@@ -34,9 +36,7 @@ ROWS_FAILED = 3  # the exit status
 
 
 def register(commands: Any) -> None:
-    parser = add_command(
-        commands, "label", "answer questions about every row of a table", run, EXAMPLES, layouts=(*LAYOUTS, AUTO)
-    )
+    parser = add_command(commands, "label", run, EXAMPLES, layouts=(*LAYOUTS, AUTO))
     parser.add_argument(
         "table",
         metavar="TABLE",
@@ -97,13 +97,18 @@ def _job_options(options: argparse.Namespace) -> JobOptions:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.review is None:
+        warn_of_ignored(options, ["--review-rows"], "without --review")
+    if options.audit is None:
+        warn_of_ignored(options, ["--audit-rows"], "without --audit")
     job = LabelJob(_job_options(options), progress)
+    warn_of_flags_idle_in(options, [job.runtime])
     try:
         tally = job.run()
     except KeyboardInterrupt:
         progress("stopped; the same command goes on from here")
         raise
-    say_what_the_store_spared(options, job.stats)
+    say_what_the_store_spared(options, job.runtime.stats)
     if tally.notes:
         progress(f"{tally.notes:,} file(s) were not read in full; the note column says what is missing")
     if tally.errors:

@@ -7,12 +7,14 @@ from dataclasses import Field, fields, replace
 from functools import partial
 from typing import Any
 
-from umbel.cli.model_options import add_command, add_store_flags, load_settings, model_name
+from umbel.cli.flags import let_environment_set
+from umbel.cli.model_options import add_command, add_store_flags, load_settings, model_name, warn_of_flags_idle_in
 from umbel.decisions.content import MAX_NESTING
 from umbel.decisions.windows import MIN_WINDOW
 from umbel.errors import InputError
 from umbel.runtime import Runtime
 from umbel.runtime.loader import DEFAULT_CACHE_BYTES, Loader
+from umbel.server.catalogue import Catalogue
 from umbel.server.settings import Access, Limits
 from umbel.support.arguments import whole_number
 
@@ -26,24 +28,28 @@ The playground is at / and the API's description at /docs."""
 
 
 def register(commands: Any) -> None:
-    parser = add_command(commands, "serve", "serve the System One API and a playground", run, NOTES)
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    parser.add_argument("--api-key", help="require this bearer key (or set UMBEL_API_KEY, which `ps` does not show)")
-    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a local proxy's host name")
-    parser.add_argument("--cors-origin", action="append", default=[], metavar="URL", help="let this site's pages call")
-    parser.add_argument(
-        "--cache-bytes",
-        type=int,
-        default=DEFAULT_CACHE_BYTES,
-        metavar="N",
-        help="default: a quarter of the memory, at most 16 GiB",
-    )
-    parser.add_argument("--image-cache-bytes", type=int, metavar="N", help="default: as --cache-bytes")
+    parser = add_command(commands, "serve", run, NOTES)
+    add = parser.add_argument_group("server (UMBEL_PORT, UMBEL_MAX_TOKENS and so on set these too)").add_argument
+    add("--api-key", help="require this bearer key (or set UMBEL_API_KEY, which `ps` does not show)")
+    flags = [
+        add("--host", default="127.0.0.1", help="default: %(default)s"),
+        add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)"),
+        add("--allow-host", action="append", default=[], metavar="NAME", help="a local proxy's host name"),
+        add("--cors-origin", action="append", default=[], metavar="URL", help="let this site's pages call"),
+        add("--log-format", choices=("text", "json"), default="text", help="default: %(default)s"),
+        add(
+            "--cache-bytes",
+            type=int,
+            default=DEFAULT_CACHE_BYTES,
+            metavar="N",
+            help="default: a quarter of the memory, at most 16 GiB",
+        ),
+        add("--image-cache-bytes", type=int, metavar="N", help="default: as --cache-bytes"),
+    ]
+    add = parser.add_argument_group("limits").add_argument
+    flags += [add(_flag(limit.name), type=int, metavar="N", help=_limit_help(limit)) for limit in fields(Limits)]
+    let_environment_set(parser, flags)
     add_store_flags(parser)
-    group = parser.add_argument_group("limits")
-    for limit in fields(Limits):
-        group.add_argument(_flag(limit.name), type=int, metavar="N", help=_limit_help(limit))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -52,8 +58,9 @@ def run(options: argparse.Namespace) -> int:
     limit_flags = _limit_flags(options)
     access = Access(api_key=_api_key(options), hosts=_allowed_hosts(options), origins=_allowed_origins(options))
     port = whole_number("--port", options.port, 0, MAX_PORT)
-    load = partial(_load_runtimes, options, limit_flags.get("max_tokens", Limits.max_tokens))
-    serve(load, options.host, port, limit_flags, access)
+    loader = _loader(options, limit_flags.get("max_tokens", Limits.max_tokens))
+    load = partial(_load_catalogue, options, loader)
+    serve(load, options.host, port, limit_flags, access, json_log=options.log_format == "json")
     return 0
 
 
@@ -136,17 +143,22 @@ def _loader(options: argparse.Namespace, max_tokens: int) -> Loader:
     return Loader(settings)
 
 
-def _load_runtimes(options: argparse.Namespace, max_tokens: int) -> tuple[Runtime, dict[str, Runtime]]:
-    """Returns the default runtime, and those that a request must name."""
+def _load_catalogue(options: argparse.Namespace, loader: Loader) -> Catalogue:
+    """Reads the adapters anew each time. Base models stay loaded."""
+    loader.forget_adapted()
     sources = _adapter_sources(options)
-    loader = _loader(options, max_tokens)
     runtimes = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
     named = {name: runtime for name, runtime in runtimes.items() if name is not None}
-    if None in runtimes:
-        return runtimes[None], named
-    if named:  # the default is then the first adapter's base model
-        first = next(iter(named.values()))
-        if not first.needs_decoder():  # it hands all other questions to that model, and loads it only then
-            return first, named
-        return loader.load(*first.source.origin), named
-    return loader.load(model_name(options), options.revision), named
+    catalogue = Catalogue(runtimes.get(None) or _default_beside(named, options, loader), named)
+    warn_of_flags_idle_in(options, catalogue.runtimes)
+    return catalogue
+
+
+def _default_beside(named: dict[str, Runtime], options: argparse.Namespace, loader: Loader) -> Runtime:
+    """The model that answers when every adapter has a name: the first one's base."""
+    if not named:
+        return loader.load(model_name(options), options.revision)
+    first = next(iter(named.values()))
+    if not first.needs_decoder():  # it hands all other questions to its base, and loads that only then
+        return first
+    return loader.load(*first.source.origin)

@@ -6,6 +6,7 @@ from typing import Any
 
 from umbel.adapters import umbel_format
 from umbel.cli.evaluate import print_figures, target_precision
+from umbel.cli.flags import warn_of_ignored
 from umbel.cli.model_options import add_command, load_settings, model_choice, progress
 from umbel.cli.table_options import add_table_options, reading_of
 from umbel.decisions.questions_file import read_questions_file
@@ -36,9 +37,7 @@ After a kill, the same command goes on from OUT.partial."""
 
 
 def register(commands: Any) -> None:
-    parser = add_command(
-        commands, "train", "learn from rows with labels or without, and write an adapter", run, EXAMPLES, SMALL_MODEL
-    )
+    parser = add_command(commands, "train", run, EXAMPLES, SMALL_MODEL)
     parser.add_argument(
         "data", nargs="*", metavar="DATA", help="labelled requests as JSONL, or tables with a column for each question"
     )
@@ -110,6 +109,9 @@ def _add_head_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from umbel.training.train import train  # SciPy is slow to import, and other commands need none of it
 
+    warn_of_ignored(options, ["--strict"], "on training")
+    if options.method == "head" and options.device == "cpu":
+        warn_of_ignored(options, ["--invariant"], "on the native kernels, which always give the same bits")
     say = progress if launch.is_leader() else say_nothing
     settings = load_settings(options)
     recipe = Recipe(**{field.name: getattr(options, field.name) for field in fields(Recipe)})
@@ -121,6 +123,8 @@ def run(options: argparse.Namespace) -> int:
     questions = read_questions_file(options.questions) if options.questions else {}
     reading = reading_of(options)
     data = read_datasets(options.data, questions, reading, say)
+    if not data.images():
+        warn_of_ignored(options, ["--detail"], "on data without images")
     unlabelled = None
     if options.unlabelled is not None:
         unlabelled = read_unlabelled(options.unlabelled, questions, reading, say, MAX_UNLABELLED, recipe.seed)

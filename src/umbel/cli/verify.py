@@ -9,7 +9,8 @@ from typing import Any
 
 from umbel.checks.prompting import check_prompting
 from umbel.checks.verify import verify
-from umbel.cli.model_options import add_command, load_runtime
+from umbel.cli.flags import warn_of_ignored
+from umbel.cli.model_options import WINDOW_FLAGS, add_command, load_runtime
 
 NOTES = """On the native back end a claim holds only if the bytes are equal. On a torch device it must hold to
 rounding, and the report says where it also held bitwise. It also compares the prompt with the model's chat template,
@@ -17,14 +18,14 @@ and warns if the model would hardly reply with one of the options. Exits with 1 
 
 
 def register(commands: Any) -> None:
-    summary = "check the same-bits promise, and agreement with transformers, on this model and machine"
-    parser = add_command(commands, "verify", summary, run, epilog=NOTES)
+    parser = add_command(commands, "verify", run, epilog=NOTES)
     parser.set_defaults(needs_tokenizer=False)
     parser.add_argument("--seed", type=int, default=0, help="of the random paths (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(options: argparse.Namespace) -> int:
+    warn_of_ignored(options, WINDOW_FLAGS, "on the checks, whose states are short")
     runtime = load_runtime(options)
     checks = []
     for check in chain(verify(runtime, partial(load_runtime, options), options.seed), check_prompting(runtime)):

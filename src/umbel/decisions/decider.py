@@ -89,6 +89,10 @@ class Decider:
         return self._decoder_side.get().prompts
 
     @property
+    def finder(self) -> Finder:
+        return self._finder.get()
+
+    @property
     def window_tokens(self) -> int | None:
         return self._decoder_side.get().window_tokens if self.has_windows else None
 
@@ -181,7 +185,7 @@ class Decider:
             return None
         chooses_windows = self._decoder_side.get().window_by_evidence
         if count or chooses_windows:
-            return Search(self._finder.get(), searchable, count, chooses_windows)
+            return Search(self.finder, searchable, count, chooses_windows)
         return None
 
     def _is_trained_for(self, question: Question) -> bool:

@@ -8,6 +8,7 @@ from umbel.images.image import Edges, Image
 from umbel.models.interface import WholeDecoder
 from umbel.models.vision.tower import Tower
 from umbel.text.framing import Framing
+from umbel.text.messages import Messages, roles_and_contents
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.pictures import ImageTile
 from umbel.tree.tokens import cell_tokens
@@ -22,6 +23,7 @@ class ContentEncoder:
         self._model_name = model_name
         self._decoder = decoder
         self._keeps_added_words = framing.keeps_added_words
+        self._template = framing.template
         self.tokenizer_json = framing.tokenizer_json
         self.detail = detail
 
@@ -34,6 +36,12 @@ class ContentEncoder:
         if self.tokenizer_json is None:
             raise ModelError(f"{self._model_name} has no tokenizer.json, so it takes token ids only")
         return Tokenizer(self.tokenizer_json, self._decoder.vocabulary, self._keeps_added_words)
+
+    def message_ids(self, messages: Messages) -> list[int]:
+        """The ids of a conversation, up to where the model's reply begins or goes on."""
+        roles, contents = roles_and_contents(messages)
+        blanks = self._template.conversation(roles)
+        return self.tokenizer.filled(blanks.markup, blanks.texts(contents), self._decoder.context)
 
     def require_vision(self, what: str = "an image") -> Tower:
         """The vision tower. Without one, the error says that there is `what`."""

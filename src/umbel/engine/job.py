@@ -1,6 +1,6 @@
 """What the engine is asked to compute, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +52,14 @@ class Job:
     def needs_stem(self) -> bool:
         """False if it has branches but none reads a row, as when a question has only one option."""
         return not self.branches or any(branch.tails for branch in self.branches)
+
+    def work(self) -> Hashable:
+        """Equal for two jobs that want the same rows of the same tokens."""
+        branches = tuple(
+            (branch.ids.tobytes(), tuple(tail.tobytes() for tail in branch.tails), tuple(branch.reads))
+            for branch in self.branches
+        )
+        return self.stem.tobytes(), branches, self.view, self.probe, self.image_depths.tobytes()
 
     def path_lengths(self) -> list[int]:
         lengths = [len(self.stem) + len(branch.ids) + len(tail) for branch in self.branches for tail in branch.tails]

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from numbers import Integral
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from umbel.decisions.encoder import ContentEncoder
 from umbel.engine.engine import Engine
-from umbel.engine.job import Branch, Job
+from umbel.engine.job import Job
 from umbel.engine.prefix import Prefix, snapshot_of
 from umbel.errors import ContextError, InputError
 from umbel.generation.growing import Sample, Step, grow
 from umbel.generation.sampling import Sampler
+from umbel.generation.scoring import read_scores, scoring_branch
 from umbel.support.arguments import real_number, whole_number
 from umbel.text.chat import Frame
 from umbel.text.detokenizer import Detokenizer
+from umbel.text.messages import Messages, are_messages
 from umbel.tree.ids import Ids, checked_ids, join
 
-Prompt: TypeAlias = str | Sequence[int] | Prefix
+Prompt: TypeAlias = str | Sequence[int] | Messages | Prefix
 
 MAX_SAMPLES = 1 << 16
 MAX_SEED = 2**63 - 1
@@ -88,8 +87,8 @@ class Generator:
         sampler = Sampler(self._engine.decoder.ops, settings.temperature, settings.top_p)
         return grow(self._engine, samples, sampler, self._end_tokens)
 
-    def score(self, prefix: Prompt, continuations: Iterable[str | Sequence[int]], chat: bool) -> list[float]:
-        """Each continuation's log-likelihood."""
+    def logprobs(self, prefix: Prompt, continuations: Iterable[str | Sequence[int]], chat: bool) -> list[list[float]]:
+        """The log-probability of each token of each continuation."""
         job = self._job(prefix, chat)
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise InputError("continuations must be a list of texts or of lists of token ids")
@@ -100,11 +99,8 @@ class Generator:
             self._check_length(len(job.stem) + len(run))
         if not runs:
             return []
-        # Each token is predicted by the row before it, so the first by the prefix's last row.
-        branches = [Branch(run[:-1], reads=range(-len(run), 0)) for run in runs]
-        (outcome,) = self._engine.run([Job(job.stem, branches, start=job.start)])
-        rows = self._engine.logits(np.concatenate(outcome.branch_rows), log_softmax=True)
-        return [math.fsum(float(next(rows)[token]) for token in run) for run in runs]
+        outcomes = self._engine.run([Job(job.stem, list(map(scoring_branch, runs)), start=job.start)])
+        return [scores.log_probabilities for scores in read_scores(self._engine, runs, outcomes)]
 
     def _ids(self, piece: object) -> Ids:
         decoder = self._engine.decoder
@@ -113,11 +109,13 @@ class Generator:
         return checked_ids(piece, decoder.vocabulary)
 
     def _job(self, prompt: object, chat: bool) -> Job:
-        if chat and not isinstance(prompt, str):
+        if chat and not (isinstance(prompt, str) or are_messages(prompt)):
             raise InputError("chat=True needs a prompt that is text")
         if isinstance(prompt, Prefix):
             start = snapshot_of(prompt, self._engine)
             job = Job(start.ids, start=start)
+        elif are_messages(prompt):
+            job = Job(join(self._encoder.message_ids(prompt)))
         elif chat:
             markup = self._encoder.tokenizer.markup
             job = Job(join(markup(self._frame.before), self._ids(prompt), markup(self._frame.after)))
@@ -135,9 +133,9 @@ class Generator:
 
 
 def _one_or_many(prompts: Any) -> list[Any]:
-    """A list of prompts. A list of numbers is one prompt."""
+    """A list of prompts. A list of numbers or of messages is one prompt."""
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         return [prompts]
     entries = list(prompts)
-    is_one_prompt = not entries or isinstance(entries[0], Integral | float)
+    is_one_prompt = not entries or isinstance(entries[0], Integral | float) or are_messages(entries)
     return [entries] if is_one_prompt else entries

@@ -30,7 +30,6 @@ from umbel.labelling.survey import Survey, say_how_it_is_read
 from umbel.labelling.task import Entry, Task
 from umbel.runtime import Runtime
 from umbel.runtime.loader import LoadSettings, ModelChoice
-from umbel.runtime.stats import Stats
 from umbel.support.plurals import counted
 from umbel.support.progress import Progress, Say
 
@@ -91,34 +90,30 @@ class LabelJob:
         pictures = self._describe_pictures()
         self._job_model = model or self._load_model(pictures)
         if pictures and self._table.kind != "folder":  # a folder's other files can still be answered
-            self._model.require_vision()
+            self.runtime.require_vision()
         if options.chooses_layout:
             self._job_model.choose_layout(self._sample)
 
-        self._columns = self._task.columns(self._model, self._table.header, notes=self._table.kind == "folder")
+        self._columns = self._task.columns(self.runtime, self._table.header, notes=self._table.kind == "folder")
         check_header_fits(outputs.table, [*self._table.header, *self._added_kinds(carried)])
-        self._answerer = self._task.answerer(self._model, self._columns)
-        store = self._model.store
-        self._stored_answerer = store and StoredAnswerer(store.folder, self._model, self._task, self._columns)
+        self._answerer = self._task.answerer(self.runtime, self._columns)
+        store = self.runtime.store
+        self._stored_answerer = store and StoredAnswerer(store.folder, self.runtime, self._task, self._columns)
         if not options.chooses_layout:
             self._job_model.suggest_layout(self._sample)
 
     @property
-    def _model(self) -> Runtime:
+    def runtime(self) -> Runtime:
         return self._job_model.runtime
-
-    @property
-    def stats(self) -> Stats:
-        return self._model.stats
 
     def run(self) -> Tally:
         """Answers the rows that the journal lacks, and writes the outputs."""
         for wanted, given in self._columns.renamed.items():
             self._say(f"the table has a column like {wanted!r} already, so the new one is named {given!r}")
         prompt_format = self._job_model.settings.prompt_options.prompt_format
-        head = new_head(self._signature(), self._model, prompt_format, self._job_model.default_model)
+        head = new_head(self._signature(), self.runtime, prompt_format, self._job_model.default_model)
         path = self._options.outputs.journal
-        with open_journal(path, head, self._model, self._say, restart=self._options.restart) as journal:
+        with open_journal(path, head, self.runtime, self._say, restart=self._options.restart) as journal:
             rate = self._answer_into(journal)
             tally = self._write_table(journal, rate)
             self._write_worksheets(journal)
@@ -196,8 +191,9 @@ class LabelJob:
         }
         if self._task.evidence:
             signature["evidence"] = str(self._task.evidence)
-        if self._model.needs_decoder(questions) and not self._model.needs_decoder():  # its fingerprint leaves that out
-            signature["language model"] = self._model.conditions_for(questions).fingerprint
+        if self.runtime.needs_decoder(questions) and not self.runtime.needs_decoder():
+            # Its fingerprint leaves that out.
+            signature["language model"] = self.runtime.conditions_for(questions).fingerprint
         return signature
 
     def _answer_into(self, journal: Journal) -> float | None:
@@ -207,8 +203,8 @@ class LabelJob:
             self._say(f"going on after {min(journal.count, count):,} of {counted(count, 'row')}")
         if journal.count >= count:
             return None
-        if store := self._model.store:
-            room = StoreRoom(store.folder, self._model, self._task.questions)
+        if store := self.runtime.store:
+            room = StoreRoom(store.folder, self.runtime, self._task.questions)
             room.reserve(self._sample_states, self._task.row_states(self._states, 0, count), count, self._say)
         progress = Progress("labelling", count, self._say, journal.count)
         for entries in self._answers(journal.count, count):
@@ -230,7 +226,7 @@ class LabelJob:
             task=self._task,
             choice=self._job_model.choice,
             settings=self._job_model.settings,
-            fingerprint=self._model.fingerprint_for(self._task.questions),
+            fingerprint=self.runtime.fingerprint_for(self._task.questions),
             header=self._table.header,
             notes=self._columns.has_notes,
         )
@@ -266,7 +262,7 @@ class LabelJob:
         """The audit is drawn first, so that the review's choice cannot bias it."""
 
         def eligible() -> Iterator[Candidate]:
-            return candidates(self._results(journal), self._states, self._model.adapter.seen)
+            return candidates(self._results(journal), self._states, self.runtime.adapter.seen)
 
         audited = self._audit.write(eligible(), self._survey.digest, self._say) if self._audit else set()
         if self._review:

@@ -18,7 +18,9 @@ from umbel.decisions.style import PLAIN, STYLES
 from umbel.decisions.windows import MAX_TOKENS
 from umbel.engine.engine import Engine
 from umbel.engine.fingerprints import answer_fingerprint
+from umbel.errors import InputError
 from umbel.generation.generator import Generator
+from umbel.generation.ranking import LikelihoodRanker, Ranker, TemplateRanker
 from umbel.images.cutting import DEFAULT_DETAIL
 from umbel.looping.halting import stored
 from umbel.looping.looper import Looper, checked_shape
@@ -110,6 +112,8 @@ class LanguageModel:
 
     @cached_property
     def prompts(self) -> Prompts:
+        if self.framing.ranking:
+            raise InputError(f"{self.name} is a reranker, so it answers no questions; use `rank` or /v1/rerank")
         max_tokens = MAX_TOKENS if self.window_tokens else self.decoder.context
         if self.adapter.format:
             return self.adapter.format.prompts(self.encoder, max_tokens, self.layout)
@@ -150,3 +154,10 @@ class LanguageModel:
     @cached_property
     def generator(self) -> Generator:
         return Generator(self.engine, self.encoder, self.frame, self._end_tokens)
+
+    @cached_property
+    def ranker(self) -> Ranker:
+        if self.framing.ranking:
+            return TemplateRanker(self.engine, self.encoder.tokenizer, self.framing.ranking)
+        # Not `prompts`, which an adapter may have replaced with its own.
+        return LikelihoodRanker(self.engine, Prompts(self.encoder, self.frame, self.decoder.context))

@@ -40,6 +40,9 @@ log = logging.getLogger("umbel")
 DEFAULT_CACHE_BYTES = default_budget()
 MAX_THREADS = 1024
 
+# A folder, a patch's digest, a precision, and whether an adapter binds the model to transformers.
+EngineKey = tuple[Path, str, str, bool]
+
 
 @dataclass(frozen=True)
 class LoadSettings:
@@ -70,8 +73,8 @@ class Loader:
         features = FeatureCache(whole_number("image_cache_bytes", image_cache_bytes, 0))
         self._caches = Caches(prefixes, features, _open_store(settings))
         self._encoders: dict[tuple[Path, str], SentenceEncoder] = {}  # by the folder and the precision
-        # By the folder, the patch's digest, the precision, and whether an adapter binds the model to transformers.
-        self._engines: dict[tuple[Path, str, str, bool], tuple[Loaded, Engine]] = {}
+        self._engines: dict[EngineKey, tuple[Loaded, Engine]] = {}
+        self._adapted: set[EngineKey] = set()  # of those whose weights are an adapter's own
 
     def load(
         self, model: Source | None, revision: str | None = None, adapter: Source | Adapter | None = None
@@ -98,6 +101,12 @@ class Loader:
         else:
             language_model = Deferred(partial(self._load_late, base, added.name))
         return Runtime(RuntimeParts(added, language_model, encoder, options, self._caches, settings.strict))
+
+    def forget_adapted(self) -> None:
+        """Lets go of the weights that adapters have changed, whose files may be new. Runtimes keep their own."""
+        for key in self._adapted:
+            del self._engines[key]
+        self._adapted.clear()
 
     def load_encoder(self, name: Source, revision: str | None = None, precision: str | None = None) -> SentenceEncoder:
         """Loads a sentence encoder. It is small, so it runs on the native kernels whatever the device."""
@@ -173,6 +182,8 @@ class Loader:
                 loaded.decoder, fingerprint, caches.prefixes, caches.features, caches.computed_tokens, caches.store
             )
             self._engines[key] = loaded, engine
+            if patch_digest or adapter.backbone:
+                self._adapted.add(key)
         return self._engines[key]
 
     def _read_weights(self, folder: Folder, adapter: Adapter, ops: Ops) -> Loaded:

@@ -25,6 +25,7 @@ from umbel.engine.probe import AttentionProbe
 from umbel.engine.store import Store
 from umbel.errors import InputError, NoVisionError
 from umbel.generation.generator import Generator
+from umbel.generation.ranking import Ranker
 from umbel.looping.looper import Looper
 from umbel.models.interface import WholeDecoder
 from umbel.models.loader import Loaded
@@ -110,6 +111,21 @@ class Runtime:
     def awaits_decoder(self, questions: Questions) -> bool:
         """Whether answering the questions would first have to load the decoder."""
         return self._parts.language_model.if_made is None and self.needs_decoder(questions)
+
+    @property
+    def only_ranks(self) -> bool:
+        """Whether it is a reranker, which answers no questions."""
+        return self.needs_decoder() and self.language_model.framing.ranking is not None
+
+    def gives_evidence(self, question: Question) -> bool:
+        """Whether a text's answer to the question can have passages. It may load the decoder that would answer."""
+        if not self.needs_decoder({"question": question}):
+            return False
+        try:
+            self.decider.finder.branch(question)
+        except InputError:
+            return False
+        return True
 
     def require_vision(self, what: str = "an image") -> None:
         """Refuses `what` unless the model can see. It loads no decoder to find that out."""
@@ -220,6 +236,10 @@ class Runtime:
     @property
     def generator(self) -> Generator:
         return self.language_model.generator
+
+    @property
+    def ranker(self) -> Ranker:
+        return self.language_model.ranker
 
 
 def finder_of(model: LanguageModel) -> Finder:

@@ -1,16 +1,22 @@
 """Middleware that gives each request an id, a latency sample and a log line. No user's text reaches the last two."""
 
+import json
 import logging
 import re
 import time
 import traceback
 import uuid
 from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from umbel.server.metrics import Metrics
+from umbel.server.service import Work
 
 ID_HEADER = "x-typesafe-request-id"
 SAFE_ID = re.compile(r"[A-Za-z0-9_.-]{1,64}")
@@ -18,6 +24,51 @@ METHODS = ("GET", "HEAD", "POST", "OPTIONS")
 UNLOGGED_ROUTES = ("/health", "/metrics")  # polled all day
 
 log = logging.getLogger("umbel.server")
+
+
+@dataclass(frozen=True)
+class AccessLine:
+    """The log's message for one request."""
+
+    request_id: str
+    method: str
+    route: str
+    status: int
+    milliseconds: float
+    work: Work | None  # if a model answered it
+
+    def __str__(self) -> str:
+        return f"{self.request_id} {self.method} {self.route} {self.status} {self.milliseconds:.0f} ms"
+
+    def fields(self) -> dict[str, Any]:
+        of_request = {name: value for name, value in vars(self).items() if name != "work"}
+        return of_request | (self.work._asdict() if self.work else {})
+
+
+class JsonFormatter(logging.Formatter):
+    """Writes each record as one line of JSON."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": super().format(record),
+        }
+        return json.dumps(line | record.msg.fields() if isinstance(record.msg, AccessLine) else line)
+
+
+def start_log(as_json: bool) -> None:
+    """Sends the log to stderr."""
+    handler = logging.StreamHandler()
+    as_text = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+    handler.setFormatter(JsonFormatter() if as_json else as_text)
+    logging.basicConfig(handlers=[handler])
+    log.setLevel(logging.INFO)
+
+
+def note_work(request: Request, work: Work) -> None:
+    """Adds to the request's line in the log what answering it took."""
+    request.state.work = work
 
 
 class AccessLog:
@@ -32,6 +83,7 @@ class AccessLog:
         start = time.perf_counter()
         request_id = _request_id(Headers(scope=scope))
         status = 0
+        scope["state"] = {"work": None}  # ASGI's place for what a route tells the middleware
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -55,7 +107,7 @@ class AccessLog:
         method = scope["method"] if scope["method"] in METHODS else "other"
         self._metrics.latency.labels(route, status).observe(seconds)
         if route not in UNLOGGED_ROUTES or status != 200:
-            log.info("%s %s %s %d %.0f ms", request_id, method, route, status, 1e3 * seconds)
+            log.info(AccessLine(request_id, method, route, status, round(1e3 * seconds, 1), scope["state"]["work"]))
 
 
 def _request_id(headers: Headers) -> str:

@@ -1,5 +1,6 @@
 """Puts the routes, the playground and the middleware together."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,9 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from umbel.server.access_log import ID_HEADER, AccessLog
+from umbel.server.catalogue import Catalogue
 from umbel.server.guards import Guard, key_required, local_only
 from umbel.server.metrics import Metrics
 from umbel.server.pages import add_playground
+from umbel.server.playground_routes import add_playground_routes
 from umbel.server.replies import Refusal, refusal
 from umbel.server.routes import REUSED_HEADER, STATE_HEADER, add_routes
 from umbel.server.schemas import request_schemas
@@ -20,10 +23,13 @@ from umbel.server.settings import Access
 from umbel.support.version import VERSION
 
 EXPOSED_HEADERS = (ID_HEADER, STATE_HEADER, REUSED_HEADER, "retry-after", "server-timing")  # to other sites' pages
+# A browser cannot send a key for these. They are the same on every server.
+REFERENCE_FILES = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
+REFERENCE_ROUTES = ("/docs", "/openapi.json", *(f"/static-offline-docs/{name}" for name in REFERENCE_FILES))
 
 
-def build_app(service: Service, access: Access, loopback: bool) -> ASGIApp:
-    """Returns the whole application. `loopback` says that it listens on this machine only."""
+def build_app(service: Service, access: Access, loopback: bool, load: Callable[[], Catalogue]) -> ASGIApp:
+    """Returns the whole application. `loopback` says that it listens on this machine only, and `load` reloads."""
     api = FastAPIOffline(
         title="Umbel",
         version=VERSION,
@@ -34,8 +40,9 @@ def build_app(service: Service, access: Access, loopback: bool) -> ASGIApp:
         exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _reply_to_error),
     )
     metrics = Metrics(service)
-    add_routes(api, service, metrics)
-    page_routes = add_playground(api)
+    add_routes(api, service, metrics, load)
+    playground_routes = add_playground_routes(api, service)
+    page_routes = [*add_playground(api), *REFERENCE_ROUTES]
     description = _complete_description(api, access)
 
     # From the inside out.
@@ -52,7 +59,7 @@ def build_app(service: Service, access: Access, loopback: bool) -> ASGIApp:
         )
     if loopback:
         app = Guard(app, local_only(access))
-    return AccessLog(app, metrics, routes={*description["paths"], *page_routes, "/docs", "/openapi.json"})
+    return AccessLog(app, metrics, routes={*description["paths"], *page_routes, *playground_routes})
 
 
 def _complete_description(api: FastAPI, access: Access) -> dict[str, Any]:

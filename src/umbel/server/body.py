@@ -36,32 +36,40 @@ class ParsedBody(NamedTuple):
     value: Any
     parts: dict[str, bytes]
 
+    def json_object(self) -> dict[str, Any]:
+        if not isinstance(self.value, dict):
+            raise invalid("the body must be a JSON object", error_type="dict_type")
+        return self.value
+
 
 class Uploads:
     """Receives bodies. A slow upload takes no place in the queue, only room for the bytes that it has sent."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._free_bytes = FULL_UPLOADS * limits.max_body_bytes
+    def __init__(self, max_bytes: int, flag: str, seconds: int, full_uploads: int = FULL_UPLOADS) -> None:
+        """`flag` is the one that sets `max_bytes`."""
+        self._max_bytes = max_bytes
+        self._flag = flag
+        self._seconds = seconds
+        self._free_bytes = full_uploads * max_bytes
 
     async def read(self, request: Request) -> bytes:
-        max_bytes = self._limits.max_body_bytes
+        max_bytes = self._max_bytes
         declared_bytes = int(request.headers.get("content-length", 0))
         if declared_bytes > max_bytes:
-            raise too_large(f"a body of {declared_bytes:,} bytes", max_bytes, "--max-body-bytes")
+            raise too_large(f"a body of {declared_bytes:,} bytes", max_bytes, self._flag)
         body = bytearray()
         try:
-            async with asyncio.timeout(self._limits.upload_seconds):
+            async with asyncio.timeout(self._seconds):
                 async for chunk in request.stream():
                     body += chunk
                     self._free_bytes -= len(chunk)
                     if len(body) > max_bytes:
-                        raise too_large("the body's size in bytes", max_bytes, "--max-body-bytes")
+                        raise too_large("the body's size in bytes", max_bytes, self._flag)
                     if self._free_bytes < 0:
                         raise overloaded("too many large uploads are under way")
             return bytes(body)
         except TimeoutError:
-            message = f"the body did not arrive within {self._limits.upload_seconds} s (--upload-seconds)"
+            message = f"the body did not arrive within {self._seconds} s (--upload-seconds)"
             raise refusal(408, "request_timeout", message, {"connection": "close"}) from None
         finally:
             self._free_bytes += len(body)

@@ -51,7 +51,8 @@ class ChunkedRequest:
 
     def __init__(self, engine: Engine, jobs: Sequence[Job], cursor_of: Callable[[Job], PrefillCursor]) -> None:
         self.engine = engine
-        self.outcomes: dict[Job, Outcome] = {}
+        self._jobs = jobs
+        self._outcomes: dict[Job, Outcome] = {}
         self._cursors = {job: cursor_of(job) for job in jobs}
         self._waiting = list(jobs)  # whose branches have not begun
         self._branches: tuple[list[Job], Run] | None = None  # that are under way
@@ -62,6 +63,15 @@ class ChunkedRequest:
     @property
     def is_done(self) -> bool:
         return not (self._waiting or self._branches)
+
+    @property
+    def has_begun_branches(self) -> bool:
+        """Whether it holds work that the cache would not keep."""
+        return bool(self._outcomes or self._branches)
+
+    def outcomes(self) -> list[Outcome]:
+        """Of its jobs, in their order, once it is done."""
+        return [self._outcomes[job] for job in self._jobs]
 
     def tokens_left(self) -> int:
         stems = sum(cursor.tokens_left() for cursor in self._stem_tokens)
@@ -112,4 +122,4 @@ class ChunkedRequest:
         for job, outcome in zip(jobs, outcomes, strict=True):
             # A job that goes on from its cursor seems to have reused all that the cursor read for it.
             reused_tokens = outcome.reused_tokens - self._stem_tokens[self._cursors[job]]
-            self.outcomes[job] = replace(outcome, reused_tokens=reused_tokens)
+            self._outcomes[job] = replace(outcome, reused_tokens=reused_tokens)

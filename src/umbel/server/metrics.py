@@ -16,7 +16,7 @@ class Metrics(Collector):
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._computed_at_start = service.runtime.stats.computed_tokens
+        self._computed_at_start = service.catalogue.default.stats.computed_tokens
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -30,7 +30,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         service = self._service
-        stats = service.runtime.stats
+        stats = service.catalogue.default.stats
         counters = {
             "tokens_computed": ("Tokens run through the model.", stats.computed_tokens - self._computed_at_start),
             "tokens_reused": ("State tokens from the cache or from another request.", service.reused_tokens),

@@ -9,7 +9,7 @@ from starlette.staticfiles import StaticFiles
 FOLDER = Path(__file__).with_name("playground")
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": "default-src 'self'; img-src data: blob:; base-uri 'none'; frame-ancestors 'none'",
     "cache-control": "no-cache",
 }
 

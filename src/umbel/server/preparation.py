@@ -28,8 +28,8 @@ def read_questions_of(request: AskRequest, runtime: Runtime, limits: Limits, whe
         raise invalid(message, where, "too_long")
     as_sent = {name: vars(question) for name, question in request.questions.items()}
     # Each is rendered and tokenised by itself later, so only their sum bounds that work.
-    with _refusing(where, WHOLE_REQUEST, limits.max_request_tokens):
-        _check_long_text(list(as_sent.values()), runtime, limits.max_request_tokens)
+    with refusing(where, WHOLE_REQUEST, limits.max_request_tokens):
+        check_long_text(list(as_sent.values()), runtime, limits.max_request_tokens)
     questions = {}
     for name, question in as_sent.items():
         try:
@@ -42,12 +42,20 @@ def read_questions_of(request: AskRequest, runtime: Runtime, limits: Limits, whe
 def load_decoder_for(questions: Mapping[str, Question], runtime: Runtime, where: Location) -> None:
     """Loads the decoder that a question without a head needs, unless such questions are refused."""
     try:
-        runtime.decider.assign(questions)
+        with loading_decoder(runtime):
+            runtime.decider.assign(questions)
     except InputError as error:
         raise invalid(str(error), where) from None
+
+
+@contextmanager
+def loading_decoder(runtime: Runtime) -> Iterator[None]:
+    """Refuses the request if the block fails to load the decoder that the runtime's own heads do not need."""
+    try:
+        yield
     except ModelError as error:
         log.error("the base model of %s could not be loaded: %s", runtime.name, error)
-        message = "a question has no head, and the model that would answer it could not be loaded; see the server's log"
+        message = "no head answers this, and the model that would could not be loaded; see the server's log"
         raise refusal(503, "api_error", message) from None
 
 
@@ -56,17 +64,17 @@ def prepare(
 ) -> PreparedRequest:
     """Plans the jobs that answer the questions, within the limits on tokens."""
     decider = runtime.decider
-    with _refusing(["questions"], WHOLE_REQUEST, limits.max_request_tokens):
+    with refusing(["questions"], WHOLE_REQUEST, limits.max_request_tokens):
         assignment = decider.assign(questions, evidence)
     max_path_tokens = limits.path_tokens(runtime.decoder.context) if assignment.reads_stem else limits.max_tokens
     if runtime.has_windows or not assignment.reads_stem:  # the library then takes far longer states than the server
-        with _refusing(["state"], WHOLE_REQUEST, limits.max_request_tokens):
-            _check_long_text(state, runtime, limits.max_request_tokens)
-    with _refusing(["state"], LONGEST_PATH, max_path_tokens):
+        with refusing(["state"], WHOLE_REQUEST, limits.max_request_tokens):
+            check_long_text(state, runtime, limits.max_request_tokens)
+    with refusing(["state"], LONGEST_PATH, max_path_tokens):
         tokens = decider.tokenise(state, assignment)
     if runtime.has_windows and len(tokens.stem) > limits.max_request_tokens:  # before it is cut into windows
         raise too_many_tokens(WHOLE_REQUEST, len(tokens.stem), limits.max_request_tokens, estimated=True)
-    with _refusing(["questions"], LONGEST_PATH, max_path_tokens):
+    with refusing(["questions"], LONGEST_PATH, max_path_tokens):
         prepared = decider.plan(tokens, assignment)
     if not assignment.reads_stem and prepared.input_tokens > max_path_tokens:
         raise too_many_tokens(LONGEST_PATH, prepared.input_tokens, max_path_tokens)
@@ -77,7 +85,7 @@ def prepare(
     return prepared
 
 
-def _check_long_text(content: Content, runtime: Runtime, max_tokens: int) -> None:
+def check_long_text(content: Content, runtime: Runtime, max_tokens: int) -> None:
     """Raises `ContextError` for content whose start alone is far above `max_tokens`. Ordinary text is not tokenised."""
     text = str(render(content, max_tokens))
     if len(text) <= LONG_TEXT_PER_TOKEN * max_tokens:
@@ -89,7 +97,7 @@ def _check_long_text(content: Content, runtime: Runtime, max_tokens: int) -> Non
 
 
 @contextmanager
-def _refusing(where: Location, what: str, max_tokens: int) -> Iterator[None]:
+def refusing(where: Location, what: str, max_tokens: int) -> Iterator[None]:
     """Turns the library's errors about the value at `where` into refusals. `what` is that which `max_tokens` bounds."""
     try:
         yield

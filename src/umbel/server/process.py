@@ -1,6 +1,5 @@
 """The server's process, from its first words to its end."""
 
-import logging
 import signal
 import socket
 import sys
@@ -11,8 +10,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from umbel.runtime import Runtime
-from umbel.server.access_log import log
+from umbel.server.access_log import log, start_log
 from umbel.server.app import build_app
+from umbel.server.catalogue import Catalogue
 from umbel.server.guards import is_loopback
 from umbel.server.scheduler import Scheduler
 from umbel.server.service import Service
@@ -25,33 +25,39 @@ GIL_TURN_SECONDS = 0.0005  # the model's thread needs the GIL between kernels, w
 
 
 def serve(
-    load: Callable[[], tuple[Runtime, dict[str, Runtime]]],
+    load: Callable[[], Catalogue],
     host: str,
     port: int,
     limit_flags: Mapping[str, int],
     access: Access,
+    json_log: bool,
 ) -> None:
     """Serves until SIGTERM or SIGINT, and returns once all accepted requests are answered.
 
-    `load` returns the default runtime, and those that a request must name.
+    `load` is called at the start, and again for each reload.
     """
-    with bind(host, port) as listener:  # before the model, so that a busy port is reported at once
-        runtime, named_runtimes = load()
-        has_vision = any(loaded.sees for loaded in (runtime, *named_runtimes.values()))
-        limits = Limits.from_flags(limit_flags, has_vision)
-        max_tokens = limits.path_tokens(runtime.decoder.context) if runtime.needs_decoder() else limits.max_tokens
-        speed = measure_speed(runtime, max_tokens)
-        service = Service(runtime, named_runtimes, limits, speed.tokens_per_second)
-
+    with bind(host, port) as listener, showing_warnings(lambda warning: log.warning("warning: %s", warning.for_log)):
+        # The port comes before the model, so that a busy one is reported at once.
+        start_log(json_log)
         loopback = is_loopback(listener.getsockname()[0])
-        server = _http_server(build_app(service, access, loopback), limits)
+        service, speed = _start_service(load(), limit_flags)
+        server = _http_server(build_app(service, access, loopback, load), service.limits)
         _stop_on_signals(server)
         listen(listener, server.config.backlog)
-        _announce(runtime, url_of(listener), speed, max_tokens)
+        _announce(service.catalogue.default, url_of(listener), speed)
         if not loopback and not access.api_key:
             log.warning("warning: anyone who can reach this address can use the server; set --api-key or UMBEL_API_KEY")
-        with showing_warnings(lambda warning: log.warning("warning: %s", warning.for_log)):
-            _run(server, listener, service.scheduler)
+        if not loopback and access.hosts:
+            log.warning("warning: --allow-host has no effect here: only a server on loopback checks host names")
+        _run(server, listener, service.scheduler)
+
+
+def _start_service(catalogue: Catalogue, limit_flags: Mapping[str, int]) -> tuple[Service, Speed]:
+    runtime = catalogue.default
+    limits = Limits.from_flags(limit_flags, has_vision=any(loaded.sees for loaded in catalogue.runtimes))
+    max_tokens = limits.path_tokens(runtime.decoder.context) if runtime.needs_decoder() else limits.max_tokens
+    speed = measure_speed(runtime, max_tokens)
+    return Service(catalogue, limits, speed.tokens_per_second), speed
 
 
 def _http_server(app: ASGIApp, limits: Limits) -> uvicorn.Server:
@@ -79,13 +85,11 @@ def _stop_on_signals(server: uvicorn.Server) -> None:
         signal.signal(number, stop)
 
 
-def _announce(runtime: Runtime, url: str, speed: Speed, max_tokens: int) -> None:
+def _announce(runtime: Runtime, url: str, speed: Speed) -> None:
     """Starts the log with what is served, and with how long a state may be for a client that keeps its defaults."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
-    log.setLevel(logging.INFO)
     log.info("serving %s (%s, fingerprint %s) at %s", runtime.name, runtime.precision, runtime.fingerprint, url)
-    if speed.state_tokens_in_time == max_tokens:
-        state = f"any state up to the limit of {max_tokens:,}"
+    if speed.state_tokens_in_time == speed.max_state_tokens:
+        state = f"any state up to the limit of {speed.max_state_tokens:,}"
     else:
         state = f"a state of about {speed.state_tokens_in_time:,}"
     log.info(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,12 +10,17 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 
+from umbel.errors import UmbelError
 from umbel.server import schemas
+from umbel.server.access_log import log, note_work
+from umbel.server.asking import Asking
 from umbel.server.body import ParsedBody, Uploads, parse_body
+from umbel.server.catalogue import Catalogue
 from umbel.server.metrics import Metrics
-from umbel.server.replies import JsonReply
+from umbel.server.replies import JsonReply, refusal
+from umbel.server.reranking import rerank
 from umbel.server.service import Served, Service
-from umbel.support.version import RELEASE_DATE, VERSION
+from umbel.support.version import VERSION
 
 Handler = Callable[[ParsedBody], Awaitable[Served]]
 
@@ -36,25 +42,41 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def add_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
-    _add_question_routes(app, service)
+def add_routes(app: FastAPI, service: Service, metrics: Metrics, load: Callable[[], Catalogue]) -> None:
+    """`load` reads the adapters again."""
+    _add_model_routes(app, service)
 
-    @app.get("/v1/models", summary="Name the loaded model", response_model=schemas.ModelList)
+    @app.get("/v1/models", summary="Name the loaded models", response_model=schemas.ModelList)
     async def models() -> Response:
-        return JsonReply(_model_list(service))
+        return JsonReply(service.catalogue.listing())
+
+    @app.post(
+        "/v1/reload",
+        summary="Read the adapters again, while requests go on",
+        response_model=schemas.ModelList,
+        responses={409: {"model": schemas.ErrorBody, "description": "One cannot be read, so all stay as they were"}},
+    )
+    async def reload() -> Response:
+        try:
+            service.catalogue = await service.load(load)
+        except UmbelError as error:
+            log.error("the adapters were not reloaded: %s", error)
+            raise refusal(409, "api_usage_error", f"the adapters stay as they were: {error}") from None
+        return JsonReply(service.catalogue.listing())
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="Check that the server is up")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def health() -> schemas.Health:
+        return schemas.Health(status="ok", version=VERSION, fingerprint=service.catalogue.default.fingerprint)
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
     async def report() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _add_question_routes(app: FastAPI, service: Service) -> None:
-    uploads = Uploads(service.limits)
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    uploads = Uploads(service.limits.max_body_bytes, "--max-body-bytes", service.limits.upload_seconds)
+    asking = Asking(service)
 
     def add(
         path: str,
@@ -78,15 +100,18 @@ def _add_question_routes(app: FastAPI, service: Service) -> None:
             openapi_extra={"requestBody": {"required": True, "content": content}},
         )
 
-    add("/v1/systemone", "Answer questions about a state", service.together)
-    add("/v1/systemone/separate", "The same, one pass for each question", service.separate)
+    add("/v1/systemone", "Answer questions about a state", asking.together)
+    add("/v1/systemone/separate", "The same, one pass for each question", asking.separate)
     add(
         "/v1/systemone/permute",
         "Ask one choice with its options in several orders",
-        service.permute,
+        asking.permute,
         takes=schemas.PermuteRequest,
         returns=schemas.PermuteResponse,
     )
+    rankings = {"/v1/rerank": "Rank documents for a query", "/v2/rerank": "The same, where Cohere's ClientV2 asks"}
+    for path, summary in rankings.items():
+        add(path, summary, partial(rerank, service), takes=schemas.RerankRequest, returns=schemas.RerankResponse)
 
 
 async def _respond(request: Request, uploads: Uploads, service: Service, handler: Handler) -> Response:
@@ -101,7 +126,8 @@ async def _respond(request: Request, uploads: Uploads, service: Service, handler
             served = await _until_client_leaves(request, parse_and_answer(body))
     except ClientDisconnect:
         return Response(status_code=CLIENT_LEFT)
-    headers = {STATE_HEADER: str(served.state_tokens), REUSED_HEADER: str(served.reused_tokens)}
+    note_work(request, served.work)
+    headers = {STATE_HEADER: str(served.work.state_tokens), REUSED_HEADER: str(served.work.reused_tokens)}
     return JsonReply(served.body, headers=headers)
 
 
@@ -117,13 +143,3 @@ async def _until_client_leaves(request: Request, answering: Awaitable[Served]) -
     finally:
         work.cancel()
         leaving.cancel()
-
-
-def _model_list(service: Service) -> dict[str, Any]:
-    runtime = service.runtime
-    loaded = f"{runtime.name} in {runtime.precision}, on Umbel {VERSION}"
-    descriptions = {runtime.name: loaded, "jev-latest": f"An alias of {loaded}"}
-    for name, adapted in service.named_runtimes.items():
-        descriptions[name] = f"The adapter {adapted.name}"
-    entries = [{"name": name, "description": text, "release_date": RELEASE_DATE} for name, text in descriptions.items()]
-    return {"models": entries, "x_fingerprint": runtime.fingerprint}

@@ -1,12 +1,14 @@
 """One thread runs the model, in rounds. A round is one forest of short requests, or one slice of a long one."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
+
+from cachetools import TTLCache
 
 from umbel.engine.engine import Engine
 from umbel.engine.job import Job, Outcome
@@ -14,12 +16,17 @@ from umbel.server.chunks import SLICE, WHOLE, ChunkedRequest, PrefillCursor
 
 ROUND = 2 * WHOLE  # the most tokens in one round
 PATIENCE = 1024  # tokens of others' work, after which the oldest request gets a round
+# Requests whose clients have left wait for a retry. Each holds its state's memory, whatever the cache's budget.
+MAX_ABANDONED = 4
+ABANDONED_SECONDS = 60
 
 
 @dataclass(eq=False)
 class QueueEntry:
     """A waiting request, and the promise of its outcomes. Cancelling that stops the work."""
 
+    jobs: Sequence[Job]
+    work: Hashable  # equal for a request and its retry
     request: ChunkedRequest
     result: Future[dict[Job, Outcome]] = field(default_factory=Future)
 
@@ -31,13 +38,15 @@ class Scheduler:
         self._changed = threading.Condition()
         self._queue: list[QueueEntry] = []  # oldest first
         self._cursors: WeakValueDictionary[tuple[object, ...], PrefillCursor] = WeakValueDictionary()
+        self._abandoned: TTLCache[Hashable, ChunkedRequest] = TTLCache(MAX_ABANDONED, ABANDONED_SECONDS)
         self._overtaken = 0  # tokens computed since the oldest request had a round
         self._closed = False
         self.rounds = 0
         self.tokens_left = 0  # of all waiting requests, as of the last round
 
     def submit(self, engine: Engine, jobs: Sequence[Job]) -> Future[dict[Job, Outcome]]:
-        entry = QueueEntry(ChunkedRequest(engine, jobs, partial(self._cursor_of, engine)))
+        work = (engine, *(job.work() for job in jobs))
+        entry = QueueEntry(jobs, work, ChunkedRequest(engine, jobs, partial(self._cursor_of, engine)))
         with self._changed:
             self._queue.append(entry)
             self._changed.notify()
@@ -52,7 +61,8 @@ class Scheduler:
         """Runs rounds until it is closed."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
+                # It also wakes while idle, to free the requests that nobody came back for.
+                self._changed.wait_for(lambda: self._queue or self._closed, ABANDONED_SECONDS)
                 if self._closed:
                     return
             self.run_round()
@@ -61,6 +71,7 @@ class Scheduler:
         self._drop_finished()
         with self._changed:
             entries = list(self._queue)
+        self._resume_retries(entries)
         if entries:
             self.rounds += 1  # first, or a client with its answer might not see it counted
             self._advance(self._choose(entries))
@@ -77,9 +88,18 @@ class Scheduler:
                 self._queue.remove(entry)
                 if entry.result.cancelled():
                     entry.request.give_up()
+                    if entry.request.has_begun_branches:
+                        self._abandoned[entry.work] = entry.request
             if not self._queue:
                 self.tokens_left = 0
                 self._overtaken = 0
+
+    def _resume_retries(self, entries: list[QueueEntry]) -> None:
+        """Gives each retry the request that its client left, with the questions that are answered already."""
+        self._abandoned.expire()
+        for entry in entries:
+            if self._abandoned and not entry.request.has_begun_branches:
+                entry.request = self._abandoned.pop(entry.work, entry.request)
 
     def _choose(self, entries: list[QueueEntry]) -> list[QueueEntry]:
         """The requests of the next round. Only those that it will finish share one, so none waits for a long one."""
@@ -124,7 +144,7 @@ class Scheduler:
         for entry in entries:
             if entry.request.is_done:
                 with suppress(InvalidStateError):
-                    entry.result.set_result(entry.request.outcomes)
+                    entry.result.set_result(dict(zip(entry.jobs, entry.request.outcomes(), strict=True)))
 
 
 def _run_together(requests: Sequence[ChunkedRequest]) -> None:

@@ -37,6 +37,7 @@ EXAMPLE: Any = {
         "team": {"type": "choice", "instructions": "Which team owns it?", "criteria": {"billing": None, "tech": None}},
     },
 }
+RERANK_EXAMPLE: Any = {"query": "When do refunds arrive?", "documents": ["We ship daily.", "Refunds take five days."]}
 
 
 class Schema(BaseModel):
@@ -113,6 +114,50 @@ class PermuteRequest(Schema):
     seed: int = 0
 
 
+class RerankRequest(Schema):
+    """A query, and the documents to rank for it. Other keys are ignored, and no document is cut."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [RERANK_EXAMPLE]})
+
+    query: str
+    documents: list[str | dict[str, Any]] = Field(description="Texts, or objects with a `text`.")
+    model: str | None = Field(None, description="A named adapter. Without any, every name will do.")
+    top_n: int | None = Field(None, ge=1, description="Only this many of the best.")
+    rank_fields: list[str] | None = Field(None, description="The fields to read of an object, in place of `text`.")
+    return_documents: bool | None = Field(None, description="Adds each document's text to its result.")
+
+
+class RankedDocument(Schema):
+    """A document's place in the request, and its score from 0 to 1."""
+
+    index: int
+    relevance_score: float
+    document: dict[str, str] | None = None
+
+
+class RerankUsage(Schema):
+    """The tokens of all prompts."""
+
+    total_tokens: int
+
+
+class RerankResponse(Schema):
+    """The documents, best first."""
+
+    model: str
+    results: list[RankedDocument]
+    usage: RerankUsage
+    x_fingerprint: str
+
+
+class Health(Schema):
+    """Which version is up, and what decides the default model's bits."""
+
+    status: str
+    version: str
+    fingerprint: str
+
+
 class Usage(Schema):
     """The tokens of the prompt. None are generated."""
 
@@ -160,6 +205,7 @@ class ModelEntry(Schema):
     name: str
     description: str
     release_date: str
+    x_fingerprint: str
 
 
 class ModelList(Schema):
@@ -222,6 +268,7 @@ def request_schemas() -> dict[str, Any]:
     requests: list[tuple[type[BaseModel], JsonSchemaMode]] = [
         (AskRequest, "validation"),
         (PermuteRequest, "validation"),
+        (RerankRequest, "validation"),
     ]
     _, description = models_json_schema(requests, ref_template="#/components/schemas/{model}")
     components: dict[str, Any] = description["$defs"]

@@ -16,8 +16,10 @@ class Limits:
 
     max_body_bytes: int = _limit(4 << 20, "a request's body as sent", with_vision=24 << 20)
     max_decompressed_bytes: int = _limit(8 << 20, "a compressed body, once decompressed", with_vision=32 << 20)
+    max_file_bytes: int = _limit(32 << 20, "a file that is opened in the playground")
     max_nesting: int = _limit(32, "levels of objects and arrays in a body")
     max_questions: int = _limit(256, "questions in a request")
+    max_documents: int = _limit(1000, "documents in a request to rank them")
     max_images: int = _limit(16, "images in a request")
     max_tokens: int = _limit(32768, "the state and its longest question; never above the model's context")
     max_request_tokens: int = _limit(65536, "the state and all its questions")

@@ -25,6 +25,7 @@ class Speed(NamedTuple):
 
     tokens_per_second: float
     state_tokens_in_time: int  # of the longest state whose typical questions are answered within `CLIENT_TIMEOUT`
+    max_state_tokens: int  # beyond which it did not look
 
 
 def measure_speed(runtime: Runtime, max_state_tokens: int) -> Speed:
@@ -38,7 +39,7 @@ def _encoder_speed(encoder: SentenceEncoder, max_state_tokens: int) -> Speed:
     """Times a short text. A long one is read in pieces, so the time grows in step with its length."""
     pieces = encoder.tokenizer.pieces("a " * TRIAL_TOKENS)
     tokens_per_second = sum(map(len, pieces)) / _least_seconds(lambda: encoder.rows_of_pieces([pieces]))
-    return Speed(tokens_per_second, min(max_state_tokens, int(CLIENT_TIMEOUT * tokens_per_second)))
+    return Speed(tokens_per_second, min(max_state_tokens, int(CLIENT_TIMEOUT * tokens_per_second)), max_state_tokens)
 
 
 def _decoder_speed(runtime: Runtime, max_state_tokens: int) -> Speed:
@@ -54,7 +55,7 @@ def _decoder_speed(runtime: Runtime, max_state_tokens: int) -> Speed:
     flops_per_second = Workload(tokens, 0, 0).flops(decoder) / seconds
     state_lengths = range(1, max_state_tokens + 1)
     longest = bisect_right(state_lengths, CLIENT_TIMEOUT * flops_per_second, key=flops_of_request)
-    return Speed(tokens_per_second=tokens / seconds, state_tokens_in_time=longest)
+    return Speed(tokens_per_second=tokens / seconds, state_tokens_in_time=longest, max_state_tokens=max_state_tokens)
 
 
 def _least_seconds(trial: Callable[[], object]) -> float:

@@ -1,7 +1,9 @@
-"""The markup that a model's chat template puts around one user message and its reply."""
+"""The markup that a model's chat template puts around messages."""
 
 import json
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -11,13 +13,14 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from umbel.errors import ModelError
+from umbel.errors import InputError, ModelError
 from umbel.weights.folder import Folder
 
 # Some templates print today's date, which would change every answer overnight.
 FIXED_DATE = datetime(2025, 1, 1)
 MESSAGE = "0UMBEL-MESSAGE0"  # these two stand in for the user's text and the model's
 REPLY = "0UMBEL-REPLY0"
+NUMBERED_MESSAGE = re.compile(r"0UMBEL-MESSAGE-(\d+)-0")  # stands in for one of several
 FIRST_MARKER = re.compile(r"\s*(<[^<>]+>|\[[^][]+\])")
 # What a template may open in spite of `enable_thinking`, and what such models write when they have nothing to think.
 EMPTY_THOUGHTS = {"<think>\n": "\n</think>\n\n", "<think>": "</think>", "<|channel>thought\n": "<channel|>"}
@@ -30,6 +33,17 @@ class Frame(NamedTuple):
     after: str  # up to the first token of the reply
     end_of_reply: str
     reply_space: str = ""  # that the reply's first word begins with
+
+
+class Blanks(NamedTuple):
+    """A rendered template with the messages' texts left out. `markup` has one more piece than there are blanks."""
+
+    markup: list[str]
+    messages: list[int]  # for each blank, the index of the message whose text goes there
+
+    def texts(self, contents: Sequence[str]) -> list[str]:
+        """What goes into each blank."""
+        return [contents[index] for index in self.messages]
 
 
 class GenerationTag(Extension):
@@ -67,6 +81,37 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._source is not None
 
+    @property
+    def start_token(self) -> str | None:
+        """The token that stands before a text that has no context: the model's first token, or else its last."""
+        return self._tokens.get("bos_token") or self._tokens.get("eos_token")
+
+    def conversation(self, roles: Sequence[str]) -> Blanks:
+        """The markup around messages with these roles. It ends inside a reply: the last message, or else a new one."""
+        if not self.exists:
+            raise InputError("this model has no chat template, so it takes text, not messages")
+        try:
+            blanks = self._blanks(roles)
+        except ModelError as error:  # templates refuse roles that they do not know, or in another order
+            raise InputError(f"these messages do not suit the model: {error}") from error
+        if left_out := sorted(set(range(len(roles))) - set(blanks.messages)):
+            raise InputError(f"the model's chat template leaves out message {left_out[0]} ({roles[left_out[0]]!r})")
+        ending = "" if roles[-1] == "assistant" else _without_thought(blanks.markup[-1])
+        return blanks._replace(markup=[*blanks.markup[:-1], ending])
+
+    def ranking(self) -> Blanks | None:
+        """The markup around a query and a document, if this is a reranker's template, which shows nothing else."""
+        if not self.exists:
+            return None
+        with suppress(ModelError):
+            if MESSAGE in self._conversation(None, reply=None):
+                return None
+        with suppress(ModelError):
+            blanks = self._blanks(["query", "document"])
+            if set(blanks.messages) == {0, 1}:
+                return blanks
+        return None
+
     def frame(self, system: str | None = None) -> Frame:
         """The frame in which the template itself shows a reply that comes without thinking."""
         prompt = self.prompt_frame(system)
@@ -77,7 +122,7 @@ class ChatTemplate:
         before_reply, after_reply = self._around_reply(system)
         if before_reply.startswith(after):  # it may go on to say which kind of reply this is
             after = before_reply
-        after += next((closing for opening, closing in EMPTY_THOUGHTS.items() if after.endswith(opening)), "")
+        after = _without_thought(after)
         if marker := FIRST_MARKER.match(after_reply):  # any further markers belong to the next turn
             end_of_reply = marker[0]
         elif after_reply.strip(" "):
@@ -108,19 +153,26 @@ class ChatTemplate:
 
     def _conversation(self, system: str | None, reply: str | None) -> str:
         texts = {"system": system, "user": MESSAGE, "assistant": reply}
-        turns = {role: text for role, text in texts.items() if text is not None}
-        rendered = self._render([{"role": role, "content": text} for role, text in turns.items()])
-        if MESSAGE in rendered:
+        return self._render_turns([(role, text) for role, text in texts.items() if text is not None], MESSAGE)
+
+    def _blanks(self, roles: Sequence[str]) -> Blanks:
+        turns = [(role, f"0UMBEL-MESSAGE-{index}-0") for index, role in enumerate(roles)]
+        pieces = NUMBERED_MESSAGE.split(self._render_turns(turns, wanted=turns[-1][1]))
+        return Blanks(markup=pieces[::2], messages=[int(index) for index in pieces[1::2]])
+
+    def _render_turns(self, turns: Sequence[tuple[str, str]], wanted: str) -> str:
+        """Renders roles with their texts, in whichever form makes the template show the text `wanted`."""
+        rendered = self._render([{"role": role, "content": text} for role, text in turns])
+        if wanted in rendered:
             return rendered
         # A vision model's template may take nothing but lists of parts.
-        parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns.items()]
-        return self._render(parts)
+        return self._render([{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns])
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         try:
             return self._compiled.render(
                 messages=messages,
-                add_generation_prompt=messages[-1]["role"] == "user",
+                add_generation_prompt=messages[-1]["role"] != "assistant",
                 enable_thinking=False,
                 tools=None,
                 documents=None,
@@ -151,6 +203,11 @@ def read_end_tokens(folder: Folder) -> set[int]:
             ids = named if isinstance(named, list) else [named]
             return {token for token in ids if isinstance(token, int)}
     return set()
+
+
+def _without_thought(markup: str) -> str:
+    """Closes a thought that the markup leaves open."""
+    return markup + next((closing for opening, closing in EMPTY_THOUGHTS.items() if markup.endswith(opening)), "")
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

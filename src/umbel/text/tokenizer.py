@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
@@ -36,6 +37,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._text = _text_tokenizer(self._markup)
         self._renumbered = _add_words(self._markup, self._text) if keeps_added_words else {}
+        self._added_tokens = set(self._markup.get_added_tokens_decoder())
         self._control_tokens = _control_tokens(self._markup)
         self.start = _start_tokens(self._markup)  # they go before a raw text
 
@@ -48,6 +50,27 @@ class Tokenizer:
         if limit is not None:
             self._refuse_if_far_above(text, limit)
         return self._checked(self._text_ids(text))
+
+    def filled(self, markup: Sequence[str], texts: Sequence[str], limit: int | None = None) -> list[int]:
+        """Tokenises markup with a user's text between each two of its pieces.
+
+        The markup's plain words are joined to the texts beside them, so the ids are those of the whole string, except
+        that a text gives no control token.
+        """
+        ids: list[int] = []
+        plain = ""  # since the last added token
+        for piece, text in zip(markup, [*texts, ""], strict=True):
+            encoding = self._markup.encode(piece, add_special_tokens=False)
+            added = [index for index, token in enumerate(encoding.ids) if token in self._added_tokens]
+            if added:
+                first, last = added[0], added[-1]
+                ids += self.text(plain + piece[: encoding.offsets[first][0]], limit)
+                ids += self._checked(encoding.ids[first : last + 1])
+                plain = piece[encoding.offsets[last][1] :]
+            else:
+                plain += piece
+            plain += text
+        return ids + self.text(plain, limit)
 
     def token_ends(self, text: str) -> list[int]:
         """For each id that `text()` gives, the offset in the text after the last letter that it has a part in."""

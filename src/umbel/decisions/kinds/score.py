@@ -144,7 +144,12 @@ class ScoreKind(OptionKind[Score, ScoreAnswer]):
 
     def display(self, answer: ScoreAnswer) -> Display:
         bars = [(as_text(answer.legend[level]), p) for level, p in answer.probabilities.items()]
-        return Display(f"{answer.score:.2f} on 0 to {len(answer.legend) - 1}", bars)
+        names = [name for name, _ in bars]
+        numbers = [number for number in map(as_number, names) if number is not None]
+        if len(numbers) == len(names):  # beside such names, a count from 0 would mislead
+            mean = math.fsum(number * p for number, p in zip(numbers, self.probabilities(answer), strict=True))
+            return Display(f"{self.label(answer)} (mean {mean:.2f})", bars)
+        return Display(f"{self.label(answer)} (score {answer.score:.2f}, counting the first level as 0)", bars)
 
 
 class Scale(NamedTuple):

@@ -18,11 +18,14 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
     Raises `InputError` for a file that is damaged, too large or of another format.
     """
     path = os.fspath(path)
-    source = source_name(path)
     if encoding is not None:
         named_codec(encoding)  # a misspelt name is an error even where the format needs none
-    data = read_bytes(path, MAX_BYTES)
-    file_format = format_of(data, PurePath(path).suffix.lower(), source)
+    return parse_document(read_bytes(path, MAX_BYTES), source_name(path), encoding)
+
+
+def parse_document(data: bytes, source: str, encoding: str | None = None) -> Document:
+    """Reads the content of the file that is named `source`."""
+    file_format = format_of(data, PurePath(source).suffix.lower(), source)
     try:
         document = _read_as(file_format, data, source, encoding)
     except (UmbelError, MemoryError, ImportError):

@@ -1,141 +1,306 @@
-import { answerCard } from "./answers.js";
+// What each control does.
+import { ROOT, access, call } from "./api.js";
+import { adviceOn, askAll } from "./asking.js";
+import { Problem, button, byId } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
-import { addQuestion, byId, fill, openFiles, readRequest } from "./form.js";
-import { SNIPPETS, body } from "./snippets.js";
+import { download, onFilesArriving, withFiles } from "./files.js";
+import { keepPhotos, restorePhotos } from "./photos.js";
+import { boxProblems, documentProblems, questionProblems, questionsJson } from "./request.js";
+import { SNIPPETS } from "./snippets.js";
+import { eraseAll, readSaved, save } from "./storage.js";
+import { cards, clearProblems, currentModel, draw, refresh, say, server, showProblems } from "./view.js";
+import { inserting, newDocument, newQuestion, perform, removing, replacing, travel, work } from "./work.js";
 
-const ROOT = new URL(".", location).href.replace(/\/$/, "");
-let asking = null;
+const TYPING_PAUSE = 400; // milliseconds, after which the questions are shown to the server
+const NOT_KEPT = "This browser has no room to keep your work, so a reload would lose the latest changes.";
 
-function showError(message) {
-  byId("error").textContent = message;
-  byId("error").hidden = !message;
-  if (message) byId("error").scrollIntoView({ block: "nearest" });
-}
+let asking = null; // the controller of the request that is under way
+let codeLanguage = null; // of the code that is shown
+let adviceTimer = null;
+let isUntouched = true; // nothing was saved, and nothing has been changed yet
 
-const reporting = (action) => async (event) => {
-  showError("");
+// Runs an action, and shows what goes wrong with it.
+const guarded = (action) => async (event) => {
   try {
     await action(event);
   } catch (error) {
-    if (error.name !== "AbortError") showError(error.message);
+    if (error.name !== "AbortError") showProblems([error instanceof Problem ? error : new Problem(error.message)]);
   }
 };
 
-async function call(path, options = {}) {
-  const key = byId("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(ROOT + path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached. Is `umbel serve` running?");
-  });
-  if (response.ok) return [await response.json(), response.headers];
-  if (response.status === 401) {
-    byId("key-field").hidden = false;
-    byId("key").focus();
-    throw new Error(key ? "The API key is wrong." : "This server needs its API key.");
-  }
-  const { detail } = await response.json().catch(() => ({ detail: { message: `HTTP ${response.status}` } }));
-  const describe = ({ loc, msg }) => [loc.slice(1).join(" › "), msg].filter(Boolean).join(": ");
-  throw new Error(Array.isArray(detail) ? detail.map(describe).join("; ") : detail.message);
+// Changes
+
+function keep() {
+  isUntouched = false;
+  if (!save(work)) say(NOT_KEPT, true);
+  keepPhotos(work.document.photos).catch(() => say(NOT_KEPT, true));
 }
 
-async function ask(event) {
-  event.preventDefault();
-  const request = readRequest();
+function edited(within) {
+  clearProblems(within);
+  if (!asking) say("");
+  refresh();
+  refreshCode();
+  keep();
+}
+
+function redraw(message) {
+  clearProblems();
+  draw(handlers);
+  refreshCode();
+  adviseSoon();
+  say(message);
+}
+
+function change(step, message) {
+  perform(step);
+  redraw(message);
+  keep();
+}
+
+const readyMade = (fields) => newQuestion({ ...fields, isReadyMade: true });
+const fromExample = ({ questions, ...fields }) => ({ document: newDocument(fields), questions: questions.map(readyMade) });
+
+const handlers = {
+  edit(question) {
+    question.isReadyMade = false;
+    edited(cards.get(question).node);
+    adviseSoon();
+  },
+  remove(question) {
+    change(removing(() => work.questions, question), `Removed the question ${question.id}.`);
+    byId("undo").focus();
+  },
+  removePhoto(photo) {
+    change(removing(() => work.document.photos, photo), `Removed ${photo.name}.`);
+    byId("undo").focus();
+  },
+  mend(question, ownId) {
+    const own = readyMade({ ...currentModel().questions.find(({ id }) => id === ownId), id: question.id });
+    change(replacing({ questions: work.questions.map((other) => (other === question ? own : other)) }), "Put the model's own question back.");
+    cards.get(own).field("text").focus();
+  },
+};
+
+function addQuestion() {
+  const question = newQuestion();
+  change(inserting(() => work.questions, question, work.questions.length), "");
+  cards.get(question).field("text").focus();
+}
+
+// A model's own questions take the place of those that nobody has edited.
+function chooseModel(name) {
+  const own = server.models.find((model) => model.name === name).questions;
+  const kept = work.questions.filter(({ isReadyMade }) => !isReadyMade || !own.length);
+  const added = own.filter(({ id }) => !kept.some((question) => question.id === id)).map(readyMade);
+  change(replacing({ model: name, questions: [...added, ...kept] }), added.length ? "Added the model's own questions." : "");
+}
+
+const openFiles = guarded(async (files) => {
+  if (!files.length) return;
+  await requireModel();
+  say(`Opening ${files[0].name}…`);
+  const opened = await withFiles(files, () => work.document, currentModel(), server.limits);
+  change(replacing({ document: opened }), `Opened ${files.map(({ name }) => name).join(", ")}.`);
+  byId("sheet").scrollTop = 0;
+});
+
+async function clearAll() {
   asking?.abort();
-  const own = (asking = new AbortController());
+  change(replacing({ document: newDocument(), questions: [] }), "Cleared. Nothing is left in this browser.");
+  await eraseAll();
+}
+
+function goThroughHistory(from, to, message) {
+  travel(from, to);
+  redraw(message);
+  keep();
+  if (byId(from).hidden) byId(to).focus();
+}
+
+// The server
+
+async function loadModels() {
+  Object.assign(server, (await call("/playground/models")).reply);
+  byId("key-form").hidden = true;
+  if (!currentModel()) work.model = server.models[0].name;
+  const own = currentModel().questions;
+  if (isUntouched && own.length) Object.assign(work, { document: newDocument(), questions: own.map(readyMade) });
+}
+
+async function requireModel() {
+  if (currentModel()) return;
+  await loadModels();
+  redraw("");
+}
+
+function adviseSoon() {
+  clearTimeout(adviceTimer);
+  adviceTimer = setTimeout(async () => {
+    const model = currentModel();
+    const faulty = questionProblems(work.questions).map(({ place }) => place);
+    const complete = work.questions.filter((question) => !faulty.includes(question));
+    const timer = adviceTimer;
+    // Advice is a courtesy: if the server fails, asking will say so.
+    const advice = model?.questions.length && complete.length ? await adviceOn(model, complete).catch(() => null) : null;
+    if (timer !== adviceTimer) return;
+    for (const [question, card] of cards) card.showAdvice(complete.includes(question) ? advice?.get(question.id) : null, model);
+  }, TYPING_PAUSE);
+}
+
+function allProblems() {
+  const model = currentModel();
+  if (model.only_ranks) return [new Problem("This model only ranks documents, at /v1/rerank. It answers no questions.")];
+  const { document: asked, questions } = work;
+  return [...documentProblems(asked, model), ...questionProblems(questions), ...boxProblems(questions, asked, model)];
+}
+
+// Shows the problems if there are any, and says whether there are none.
+function isFreeOf(problems) {
+  clearProblems();
+  showProblems(problems);
+  return !problems.length;
+}
+
+async function ask() {
+  if (asking) return;
+  await requireModel();
+  if (!isFreeOf(allProblems())) return;
+  asking = new AbortController();
   const start = performance.now();
-  byId("status").textContent = "Reading…";
-  byId("answers").ariaBusy = true;
+  const showClock = () => (byId("clock").textContent = `${((performance.now() - start) / 1000).toFixed(1)} s`);
+  const ticking = setInterval(showClock, 100);
+  showBusy(true);
+  say("Reading…");
   try {
-    const options = { method: "POST", body: body(request, ', "x_show_reuse": true'), signal: own.signal };
-    const [reply, headers] = await call("/v1/systemone", options);
-    const cards = Object.entries(request.questions).map(([id, question]) => answerCard(id, question, reply.answers[id], request.images[0]));
-    byId("answers").replaceChildren(...cards);
-    byId("model").textContent = reply.model;
-    byId("reused").textContent = reply.x_reuse.reused_text;
-    byId("computed").textContent = reply.x_reuse.computed_text;
-    byId("reuse").hidden = false;
-    byId("status").textContent =
-      `${((performance.now() - start) / 1000).toFixed(2)} s for ${reply.usage.input_tokens} tokens. ` +
-      `Reused ${headers.get("x-umbel-reused-tokens")} of the ${headers.get("x-umbel-state-tokens")} that come before the questions.`;
-    byId("answers-title").scrollIntoView({ block: "start" });
-  } catch (error) {
-    if (own === asking) clearAnswers();
-    throw error;
+    Object.assign(server, (await call("/playground/models", { signal: asking.signal })).reply); // adapters may have been reloaded
+    const { tokens, reused } = await askAll(currentModel(), work.document, work.questions, asking.signal);
+    say(reused >= tokens ? "Answered. The document did not have to be read again." : "Answered.");
   } finally {
-    if (own === asking) byId("answers").ariaBusy = false;
+    clearInterval(ticking);
+    showClock();
+    asking = null;
+    showBusy(false);
+    refresh();
+    adviseSoon();
+    keep();
   }
+  // On a narrow screen the answers lie below the document.
+  const first = byId("questions").firstElementChild;
+  if (first?.getBoundingClientRect().top > innerHeight / 2) first.scrollIntoView({ block: "start" });
 }
 
-function clearAnswers() {
-  byId("answers").replaceChildren();
-  byId("status").textContent = "";
-  byId("reuse").hidden = true;
+function showBusy(isBusy) {
+  if (document.activeElement === byId("cancel")) byId("ask").focus();
+  byId("ask").ariaDisabled = isBusy;
+  byId("cancel").hidden = !isBusy;
+  byId("questions").ariaBusy = isBusy;
 }
 
-async function copy({ target }) {
-  const code = byId("code");
-  code.textContent = SNIPPETS[target.dataset.copy](readRequest(), ROOT, !byId("key-field").hidden);
-  code.hidden = false;
+function cancel() {
+  if (!asking) return;
+  asking.abort();
+  say("Cancelled. Ask again to go on from there.");
+}
+
+// Taking the work elsewhere
+
+const currentCode = () => SNIPPETS[codeLanguage](work, ROOT, Boolean(access.key));
+
+// The code always follows the work. What is on the clipboard cannot, so that is said.
+function refreshCode() {
+  if (!codeLanguage) return;
+  const code = allProblems().length ? "" : currentCode();
+  if (code === byId("code").textContent) return;
+  byId("code").textContent = code;
+  byId("code").hidden = !code;
+  byId("copied").textContent = "What you copied is out of date.";
+}
+
+async function copyCode({ target }) {
+  await requireModel();
+  if (!isFreeOf(allProblems())) return;
+  codeLanguage = target.dataset.language;
+  refreshCode();
+  const names = work.document.photos.map(({ name }) => name);
   try {
-    await navigator.clipboard.writeText(code.textContent);
-    byId("copied").textContent = "Copied.";
+    await navigator.clipboard.writeText(byId("code").textContent);
+    byId("copied").textContent = names.length ? `Copied. Run it beside ${names.join(" and ")}.` : "Copied.";
   } catch {
     // Browsers offer the clipboard on HTTPS and loopback only.
-    getSelection().selectAllChildren(code);
+    getSelection().selectAllChildren(byId("code"));
     byId("copied").textContent = "Selected: copy it now.";
   }
 }
 
-const nameModel = reporting(async () => {
-  const [{ models }] = await call("/v1/models");
-  byId("model").textContent = models[0].name;
-});
-
-for (const [name, example] of Object.entries(EXAMPLES)) {
-  const button = Object.assign(document.createElement("button"), { type: "button", textContent: name });
-  button.addEventListener("click", reporting(() => {
-    asking?.abort();
-    fill(example);
-    clearAnswers();
-  }));
-  byId("examples").append(button);
+function exportQuestions() {
+  if (!isFreeOf(questionProblems(work.questions))) return;
+  download("questions.json", `${questionsJson(work.questions)}\n`);
+  say("Saved. Use it with: umbel label TABLE --questions questions.json --out OUT");
 }
-for (const button of document.querySelectorAll("[data-copy]")) button.addEventListener("click", reporting(copy));
-byId("request").addEventListener("submit", reporting(ask));
-byId("request").addEventListener("keydown", (event) => {
+
+// The controls
+
+const CLICKS = {
+  ask,
+  cancel,
+  add: addQuestion,
+  clear: clearAll,
+  export: exportQuestions,
+  open: () => byId("file").click(),
+  "add-photo": () => byId("photo").click(),
+  "own-questions": () => chooseModel(work.model),
+  undo: () => goThroughHistory("undo", "redo", "Undone."),
+  redo: () => goThroughHistory("redo", "undo", "Done again."),
+};
+for (const [id, action] of Object.entries(CLICKS)) byId(id).addEventListener("click", guarded(action));
+for (const node of document.querySelectorAll("[data-language]")) node.addEventListener("click", guarded(copyCode));
+for (const [name, example] of Object.entries(EXAMPLES)) {
+  byId("examples").append(button(name, () => change(replacing(fromExample(example)), "Opened the example."), "link"));
+}
+for (const chooser of [byId("file"), byId("photo")]) {
+  chooser.addEventListener("change", () => {
+    openFiles([...chooser.files]);
+    chooser.value = ""; // so that the same file can be opened again
+  });
+}
+onFilesArriving(openFiles);
+byId("model").addEventListener("change", ({ target }) => chooseModel(target.value));
+byId("text").addEventListener("input", ({ target }) => {
+  Object.assign(work.document, { text: target.value, pageStarts: [] }); // after an edit, the pages are no longer known
+  if (!target.value) work.document.notes = [];
+  edited(byId("document"));
+});
+byId("is-json").addEventListener("change", ({ target }) => {
+  work.document.isJson = target.checked;
+  edited(byId("document"));
+});
+byId("key-form").addEventListener("submit", guarded(async (event) => {
+  event.preventDefault();
+  access.key = byId("key").value.trim();
+  await loadModels();
+  redraw("");
+  byId("text").focus();
+}));
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape") cancel();
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  byId("request").requestSubmit();
+  guarded(ask)();
 });
-byId("add").addEventListener("click", () => addQuestion().elements.instructions.focus());
-byId("key").addEventListener("change", nameModel);
-byId("open").addEventListener("click", () => byId("file").click());
-byId("file").addEventListener("change", reporting(async ({ target }) => {
-  const [file] = target.files;
-  target.value = ""; // so that the same file can be opened again
-  if (file) await openFiles([file]);
-}));
 
-const carriesFiles = (event) => event.dataTransfer.types.includes("Files");
-addEventListener("dragover", (event) => {
-  if (!carriesFiles(event)) return;
-  event.preventDefault();
-  document.body.classList.add("dropping");
-});
-addEventListener("dragleave", () => document.body.classList.remove("dropping"));
-addEventListener("drop", reporting(async (event) => {
-  if (!carriesFiles(event)) return;
-  event.preventDefault();
-  document.body.classList.remove("dropping");
-  await openFiles(event.dataTransfer.files);
-}));
-addEventListener("paste", reporting(async (event) => {
-  // Text copied from an office program comes with a picture of itself.
-  if (!event.clipboardData.files.length || event.clipboardData.getData("text/plain")) return;
-  event.preventDefault();
-  await openFiles(event.clipboardData.files);
-}));
-
-fill(Object.values(EXAMPLES)[0]);
-nameModel();
+async function start() {
+  const saved = readSaved();
+  isUntouched = !saved;
+  Object.assign(work, saved ?? fromExample(Object.values(EXAMPLES)[0]));
+  const { photos } = work.document;
+  work.document.photos = await restorePhotos(photos);
+  const lost = photos.filter((photo) => !work.document.photos.includes(photo));
+  try {
+    await loadModels();
+  } finally {
+    for (const part of document.querySelectorAll("main, footer")) part.hidden = false;
+    redraw(lost.length ? `This browser no longer has ${lost.map(({ name }) => name).join(", ")}.` : "");
+  }
+}
+guarded(start)();

@@ -1,0 +1,1 @@
+"""Umbel as tools for agents, over the Model Context Protocol."""
