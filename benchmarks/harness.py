@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from umbel.lm_eval import UmbelLM
 from umbel.runtime.defaults import SMALL_MODEL
@@ -52,7 +54,8 @@ def evaluate(back_end: LM, task: dict[str, Any], rows: int) -> tuple[float, floa
         return results
 
     back_end.loglikelihood = timed
-    report = simple_evaluate(back_end, tasks=[task], limit=rows, bootstrap_iters=0)
+    no_others = TaskManager(include_defaults=False)
+    report = simple_evaluate(back_end, tasks=[task], task_manager=no_others, limit=rows, bootstrap_iters=0)
     scores = [[value for value, _ in sample["filtered_resps"]] for sample in report["samples"]["domains"]]
     return sum(seconds), report["results"]["domains"]["acc,none"], np.array(scores)
 
@@ -64,6 +67,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=8, help="of transformers")
     options = parser.parse_args()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # the data is local
     for examples, sampler in SAMPLERS.items():
         peer = HFLM(options.model, device="cpu", dtype="float32", batch_size=options.batch_size)
         peer_seconds, peer_accuracy, expected = evaluate(peer, task_settings(options.task, sampler), options.rows)

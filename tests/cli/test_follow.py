@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 import umbel
 from umbel.io.text import decode
 

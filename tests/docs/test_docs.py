@@ -1,5 +1,6 @@
 """Runs the examples in the README and the docs. Python gets the small model, and commands get tiny ones."""
 
+import inspect
 import json
 import re
 import shlex
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from support.documents import docx, drawn_pdf, paragraph, picture, run, text_at
 from support.helpers import SMALL, request, same_bits
 from support.pages import PAGES, ROOT, blocks
 from support.serving import Server
+from support.signatures import written_signature
 from umbel import cli, hf, loading, nn
 from umbel.checks import bench
 from umbel.decisions.encoder import VISION_MODEL
@@ -28,7 +31,7 @@ from umbel.models import FAMILIES
 pytestmark = pytest.mark.torch
 
 # Other tests run these, at a size that suits a test.
-ELSEWHERE = ("scripts/test", "export ", "python examples/pointer_chasing.py")
+ELSEWHERE = ("scripts/test", "export ", "python examples/pointer_chasing.py", "python -m umbel.lm_eval")
 
 
 def commands(page):
@@ -78,17 +81,29 @@ def users_files(tmp_path, monkeypatch):
 # Each of these gets the variables that a page's Python examples have left, and what they printed.
 
 
-def check_readme(names, printed):
+def check_asking(names, printed):
     answers = names["answers"]
     assert printed == f"{answers['urgent'].noul} {answers['team'].choice} {answers['mood'].score}\n"
     assert 0 < answers["urgent"].noul < 1 and 0 < answers["mood"].score < 2
     assert answers["team"].choice == "billing"
 
 
-def check_asking(names, printed):
+def check_research(names, printed):
     model = names["model"]
     assert names["logits"].shape == (2, model.vocab_size) and names["logits"].dtype == np.float32
     assert same_bits(names["logits"], model.logits([names["a"], names["b"]], names["prefix"]))
+    assert names["text"] == "It rains. Wet?" and names["rows"].shape == (len(names["ids"]), 576)
+    assert names["fish"] < names["blue"] < 0 and len(names["tokens"]) == len(model.encode("A robin"))
+    assert [sample.seed for sample in names["samples"]] == [0, 1]
+    assert printed == model.generate("Name a bird.", chat=True, max_tokens=4)[0].text != ""
+
+
+def check_ranking(names, printed):
+    assert names["best"].startswith("Refunds")
+
+
+def check_readme(names, printed):
+    assert printed == f"{names['answers']['urgent'].noul}\n" and 0 < float(printed) < 1
 
 
 def check_documents(names, printed):
@@ -129,8 +144,6 @@ def check_sessions(names, printed):
     model = names["model"]
     log = "02:00 backup started\n02:04 backup aborted\n"
     assert names["answers"]["failed"] == model.ask(log, {"failed": umbel.Noul("Has it failed?")})["failed"]
-    assert [sample.seed for sample in names["samples"]] == [0, 1]
-    assert printed == model.generate("Name a bird.", chat=True, max_tokens=4)[0].text != ""
 
 
 def check_torch(names, printed):
@@ -150,6 +163,8 @@ PAGE_CHECKS = {
     "images.md": check_images,
     "loops.md": check_loops,
     "models.md": check_models,
+    "ranking.md": check_ranking,
+    "research.md": check_research,
     "router.md": check_router,
     "sessions.md": check_sessions,
     "torch.md": check_torch,
@@ -157,7 +172,7 @@ PAGE_CHECKS = {
 
 
 def test_every_page_with_python_has_a_check():
-    assert set(PAGE_CHECKS) == {page for page in PAGES if blocks(page, "python")}
+    assert {*PAGE_CHECKS, "clients.md"} == {page for page in PAGES if blocks(page, "python")}
 
 
 @pytest.mark.hub
@@ -197,7 +212,8 @@ def test_the_commands_run(page, folder, vision_folder_of, monkeypatch, capsys):
                 reply = subprocess.check_output(
                     line.replace(":8000", f":{server.port}") + " -sf --noproxy '*'", shell=True
                 )
-                assert json.loads(reply)["answers"]
+                route = re.search(r"/v1/(\w+)", line)[1]
+                assert json.loads(reply)[{"systemone": "answers", "rerank": "results", "reload": "models"}[route]]
                 continue
             assert program in ("umbel", "scripts/umbel"), line
             if words[0] == "serve":
@@ -243,7 +259,19 @@ def test_the_reference_has_every_public_name(model):
     text = PAGES["reference.md"].read_text("utf-8")
     names = [*umbel.__all__, *(f"nn.{name}" for name in nn.__all__), *(f"hf.{name}" for name in hf.__all__)]
     names += [name for name in dir(model) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+    assert [name for name in names if not re.search(rf"`(Model\.)?{name}[`(]", text)] == []
+
+
+def test_the_references_signatures_are_the_real_ones():
+    written = dict(re.findall(r"`([\w.]+)(\(.*?\))`", PAGES["reference.md"].read_text("utf-8")))
+    methods = [
+        f"{kind.__name__}.{name}"
+        for kind in (umbel.Model, umbel.Session)
+        for name, member in vars(kind).items()
+        if inspect.isfunction(member) and not name.startswith("_")
+    ]
+    assert set(methods) <= set(written)
+    assert written == {name: written_signature(attrgetter(name)(umbel)) for name in written}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -65,6 +64,7 @@ def test_after_ctrl_c_a_kill_and_a_full_disk_the_result_is_that_of_an_unbroken_r
             process.send_signal(number)
             assert process.wait() == status
     room = Path("out.csv.partial").stat().st_size + 5001
+    resource = pytest.importorskip("resource")
     process = start("", arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     assert "cannot write out.csv.partial" in process.communicate()[1] and not Path("out.csv").exists()
 

@@ -2,16 +2,18 @@
 
 import json
 import random
-import subprocess
-import sys
-from pathlib import Path
+import shlex
+from functools import partial
 
 import pytest
+from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 import umbel
-from support.helpers import computed
+from support.helpers import SMALL, computed
+from support.pages import ROOT, blocks
 from support.skeletons import edit_config
 from umbel.lm_eval import UmbelLM
 
@@ -79,14 +81,15 @@ def test_the_chat_template_is_that_of_transformers(model, oracle):
     assert UmbelLM(model).apply_chat_template(chat, False) == oracle.apply_chat_template(chat, False)
 
 
-@pytest.mark.slow
-def test_the_command_runs_the_example_task(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parent.parent.parent)
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "data"))
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    flags = ["--model_args", f"pretrained={folder}", "--tasks", "examples/tickets-task.yaml", "--limit", "3"]
-    command = [sys.executable, "-m", "umbel.lm_eval", "--model", "umbel", *flags, "--output_path", tmp_path / "out"]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0 and "tickets" in run.stdout, run.stderr
+def test_the_harnesss_command_runs_the_example_task(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))  # thousands of files
+    (command,) = [line for line in "".join(blocks("research.md", "sh")).splitlines() if "umbel.lm_eval" in line]
+    _, _, *words = shlex.split(command.replace(SMALL, str(folder)))
+    monkeypatch.setattr("sys.argv", [*words, "--limit", "3", "--output_path", str(tmp_path / "out")])
+    cli_evaluate()
+    assert "tickets" in capsys.readouterr().out
     (results,) = (tmp_path / "out").rglob("results*.json")
     assert json.loads(results.read_text())["results"]["tickets"]["acc,none"] in (0, 1 / 3, 2 / 3, 1)
