@@ -19,6 +19,7 @@ def run_example(server, model, monkeypatch, tmp_path):
     """Runs the example that names a package. Returns its variables, and the library's answers to what it sent."""
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path))
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")  # or DSPy fetches a list of prices
 
     def run(package):
         (text,) = [text for text in blocks("clients.md", "python") if package in text]

@@ -22,24 +22,25 @@ EXAMPLES = """examples:
 """
 
 
-def add_data_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="DATA", help="labelled requests as JSONL, or a table with a column for each question"
-    )
-    add_table_options(parser)
+def add_figure_options(parser: argparse.ArgumentParser, rows: str) -> None:
+    """`rows` says which rows the figures are about."""
     parser.add_argument(
         "--target-precision",
         type=float,
         default=0.95,
         metavar="P",
-        help="report how many of these rows reach this accuracy (default: %(default)s)",
+        help=f"report how many {rows} reach this accuracy (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def register(commands: Any) -> None:
     parser = add_command(commands, "eval", run, EXAMPLES)
-    add_data_options(parser)
+    parser.add_argument(
+        "data", metavar="DATA", help="labelled requests as JSONL, or a table with a column for each question"
+    )
+    add_table_options(parser)
+    add_figure_options(parser, "of these rows")
     parser.add_argument(
         "--report", metavar="PAGE.html", type=Path, help="also write plots, confusions and the worst errors"
     )

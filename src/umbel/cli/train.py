@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from umbel.adapters import umbel_format
-from umbel.cli.evaluate import print_figures, target_precision
+from umbel.cli.evaluate import add_figure_options, print_figures, target_precision
 from umbel.cli.flags import warn_of_ignored
 from umbel.cli.model_options import add_command, load_settings, model_choice, progress
 from umbel.cli.table_options import add_table_options, reading_of
@@ -42,14 +42,7 @@ def register(commands: Any) -> None:
         "data", nargs="*", metavar="DATA", help="labelled requests as JSONL, or tables with a column for each question"
     )
     add_table_options(parser)
-    parser.add_argument(
-        "--target-precision",
-        type=float,
-        default=0.95,
-        metavar="P",
-        help="report how many held-out rows reach this accuracy (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add_figure_options(parser, "held-out rows")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder, or an adapter to replace")
     parser.add_argument("--method", choices=METHODS, default="head", help="head (the default) needs no torch")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")

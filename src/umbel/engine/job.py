@@ -1,6 +1,6 @@
 """What the engine is asked to compute, and what it gives back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class Job:
         """False if it has branches but none reads a row, as when a question has only one option."""
         return not self.branches or any(branch.tails for branch in self.branches)
 
-    def work(self) -> Hashable:
+    def work(self) -> tuple[object, ...]:
         """Equal for two jobs that want the same rows of the same tokens."""
         branches = tuple(
             (branch.ids.tobytes(), tuple(tail.tobytes() for tail in branch.tails), tuple(branch.reads))

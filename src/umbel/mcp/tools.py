@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -66,7 +66,7 @@ class TextResult(BaseModel):
 class FileResult(BaseModel):
     path: str
     answers: dict[str, Verdict] | None = None
-    notes: list[str] = Field([], description="What could not be read of the file.")
+    notes: list[str] = Field(default=[], description="What could not be read of the file.")
     error: str | None = None
 
 
@@ -170,8 +170,10 @@ def _as_tool_error() -> Iterator[None]:
 def build_server(runtime: Deferred[Runtime], folders: AllowedFolders) -> MCPServer:
     server = MCPServer("umbel", instructions=INSTRUCTIONS, version=VERSION, log_level="WARNING")
     tools = Tools(runtime, folders)
-    for_files = [tools.ask_files, tools.list_files] if folders.roots else []
-    for tool in (tools.ask_text, *for_files, tools.trained_questions):
+    offered: list[Callable[..., object]] = [tools.ask_text, tools.trained_questions]
+    if folders.roots:
+        offered += [tools.ask_files, tools.list_files]
+    for tool in offered:
         server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
     return server
 
