@@ -64,14 +64,9 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.fixture(scope="session")
-def checkpoint_of(tmp_path_factory):
+def folder_of(tmp_path_factory):
     """A function from a family to the folder of its tiny checkpoint. Tests share it, so they must not change it."""
     return functools.cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family))
-
-
-@pytest.fixture(scope="session")
-def folder_of(checkpoint_of):
-    return checkpoint_of
 
 
 @pytest.fixture(params=FAMILIES)
@@ -84,19 +79,14 @@ def hybrid_folder(request, folder_of):
     return folder_of(request.param)
 
 
-@pytest.fixture(scope="session")
-def vision_folder_of(checkpoint_of):
-    return checkpoint_of
-
-
 @pytest.fixture(params=VISION_FAMILIES)
-def vision_folder(request, vision_folder_of):
-    return vision_folder_of(request.param)
+def vision_folder(request, folder_of):
+    return folder_of(request.param)
 
 
 @pytest.fixture(scope="session")
-def vision_server(vision_folder_of):
-    with Server(vision_folder_of("qwen3_vl"), "--max-images", 3) as running:
+def vision_server(folder_of):
+    with Server(folder_of("qwen3_vl"), "--max-images", 3) as running:
         yield running
 
 

@@ -3,6 +3,7 @@
 `python -m umbel.lm_eval` is the harness's own command, with this back end registered.
 """
 
+import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -38,7 +39,9 @@ HARNESS_DEFAULT_DEVICE = "cuda:0"  # which it passes when the user names none
 class UmbelLM(TemplateLM):  # type: ignore[misc]
     """An Umbel model for the harness. No result depends on the other requests, or on their order.
 
-    `pretrained` is a `Model`, or a name that `umbel.load` gets with `options`. Batch sizes are accepted and not needed.
+    `pretrained` is a `Model`, or a name that `umbel.load` gets with `options`. It needs no batch size, and runs no
+    remote code, though it accepts both settings.
+
     The harness writes its own markup into prompts, so here, unlike in the rest of Umbel, text may spell control tokens.
     """
 
@@ -49,12 +52,15 @@ class UmbelLM(TemplateLM):  # type: ignore[misc]
         seed: int = 0,
         batch_size: object = None,
         max_batch_size: object = None,
+        trust_remote_code: object = None,
         **options: Any,
     ) -> None:
         super().__init__()
         if options.get("device") == HARNESS_DEFAULT_DEVICE:
             Console()("umbel: running on the CPU; for a GPU, give --device cuda")
             del options["device"]
+        if unknown := sorted(set(options) - set(inspect.signature(load).parameters)):
+            raise InputError(f"Umbel does not take {', '.join(unknown)}; its arguments are those of umbel.load")
         self._model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
         self._seed = seed
         runtime = runtime_of(self._model)

@@ -29,7 +29,7 @@ def load(
     """Loads a model by its name on the Hugging Face hub, or from a folder. The default is SmolLM3-3B.
 
     Args:
-        precision: `fp32`, `bf16` or `int8`. If it is not named, it is fp32, but int8 for the default model.
+        precision: `fp32`, `bf16` or `int8`. By default an adapter's own, int8 for the default model, and else fp32.
         revision: A branch, tag or commit on the hub.
         device: `cpu` for the native kernels. `torch`, or a torch device such as `cuda`, needs the `torch` extra.
         threads: By default, the cores that this process may use.

@@ -32,6 +32,7 @@ from umbel.session import Session, SessionSettings
 from umbel.support.arguments import whole_number
 from umbel.text.messages import Messages, are_messages
 from umbel.tree.ids import NO_IDS, checked_ids, checked_paths
+from umbel.tree.tokens import is_image
 
 DEFAULT_NEW_TOKENS = 128
 
@@ -138,7 +139,7 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         """The text that `ids` spell, with control tokens by their names."""
         checked = checked_ids(ids, self.vocab_size)
-        if (checked < 0).any():
+        if is_image(checked).any():
             raise InputError("the cells of an image have no text")
         return self._runtime.encoder.tokenizer.decode(checked.tolist())
 
@@ -207,7 +208,7 @@ class Model:
         looper = runtime.looper
         if looper is None:  # without a trained loop, the caller has to say how many
             looper = Looper(runtime.decoder, checked_shape(runtime.decoder, block, loops), None)
-        elif block is not None and tuple(block) != looper.shape.block:
+        elif block is not None and checked_shape(runtime.decoder, block).block != looper.shape.block:
             raise InputError(f"{self.name} was trained to loop the block {looper.shape.block}")
         request = checked_request(
             runtime.engine,

@@ -39,8 +39,8 @@ def pointer(tmp_path):
 
 
 @pytest.fixture
-def base(checkpoint_of):
-    return checkpoint_of("qwen3_5_text")
+def base(folder_of):
+    return folder_of("qwen3_5_text")
 
 
 def test_the_manifest_keeps_its_format_and_has_a_sha256_of_every_other_file(pointer):

@@ -14,12 +14,12 @@ RUSSIAN = "Посылка пришла поздно."
 
 
 @pytest.fixture
-def ask(checkpoint_of, capsys, tmp_path, monkeypatch):
+def ask(folder_of, capsys, tmp_path, monkeypatch):
     """Runs the command, and returns its answers and what it wrote on stderr."""
     monkeypatch.chdir(tmp_path)
 
     def run_command(*arguments, status=0):
-        assert main(["ask", *arguments, "--json", "--model", str(checkpoint_of("llama"))]) == status
+        assert main(["ask", *arguments, "--json", "--model", str(folder_of("llama"))]) == status
         output = capsys.readouterr()
         return json.loads(output.out)["answers"] if status == 0 else None, output.err
 

@@ -88,3 +88,8 @@ def test_a_score_shows_its_levels_name_first(folder, model, capsys):
     best = answer.legend[max(answer.probabilities, key=answer.probabilities.get)]
     main(["ask", "--model", str(folder), "--state", "late", "--score", "How?", *levels])
     assert capsys.readouterr().out.splitlines()[0].endswith(f" {best} (mean {answer.score + 1:.2f})")
+
+
+def test_a_table_flag_that_the_format_has_no_use_for_is_named(run, folder):
+    status, _, errors = run(f"eval test.csv --questions q.json --sheet A --separator comma --model {folder}")
+    assert status == 0 and re.findall(r"(--\S+) has no effect on test.csv", errors) == ["--sheet"]

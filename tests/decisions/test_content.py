@@ -1,5 +1,6 @@
 """Content as texts and images, and the bound on rendering it."""
 
+import json
 import random
 import tracemalloc
 
@@ -8,6 +9,7 @@ import pytest
 import umbel
 from support.pictures import square
 from umbel.decisions.content import MAX_RENDERED_CHARACTERS, render
+from umbel.decisions.questions import as_wire, read_question, wording
 from umbel.decisions.rich_text import RichText
 
 RED, BLUE = umbel.Image(square("red")), umbel.Image(square("blue"))
@@ -48,3 +50,8 @@ def test_json_that_indenting_would_inflate_is_refused_before_it_is_built(model):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < MAX_RENDERED_CHARACTERS / 4
+
+
+def test_a_question_with_an_image_can_be_stored_and_keeps_its_wording():
+    question = umbel.Score("Which?", [umbel.Image(square("red")), "blue"])
+    assert wording(read_question(json.loads(json.dumps(as_wire(question))))) == wording(question)

@@ -178,8 +178,8 @@ def test_every_page_with_python_has_a_check():
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGE_CHECKS)
-def test_the_python_examples_do_what_they_say(page, small, vision_folder_of, monkeypatch, capsys):
-    stand_ins = {None: SMALL, VISION_MODEL: vision_folder_of("idefics3")}
+def test_the_python_examples_do_what_they_say(page, small, folder_of, monkeypatch, capsys):
+    stand_ins = {None: SMALL, VISION_MODEL: folder_of("idefics3")}
     if page != "router.md":  # which loads only what it has trained
         monkeypatch.setattr(umbel, "load", lambda name=None, **more: loading.load(stand_ins.get(name, name), **more))
     monkeypatch.setattr("umbel.models.FAMILIES", dict(FAMILIES))
@@ -199,8 +199,8 @@ def test_the_example_family_is_qwen2(folder_of, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "router.md"])
-def test_the_commands_run(page, folder, vision_folder_of, monkeypatch, capsys):
-    model = vision_folder_of("idefics3") if page == "images.md" else folder
+def test_the_commands_run(page, folder, folder_of, monkeypatch, capsys):
+    model = folder_of("idefics3") if page == "images.md" else folder
     monkeypatch.setitem(bench.WORKLOADS, "contract", bench.Workload(64, 2, 4))
     if page == "labelling.md":  # it uses the adapter from the page on training
         cli.main([*shlex.split(commands("training.md")[0], comments=True)[1:], "--model", str(model)])

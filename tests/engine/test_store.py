@@ -40,9 +40,9 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def load(checkpoint_of, store):
+def load(folder_of, store):
     def load(family="qwen3", **settings):
-        return umbel.load(checkpoint_of(family), **{"store": store, "threads": 1, **settings})
+        return umbel.load(folder_of(family), **{"store": store, "threads": 1, **settings})
 
     return load
 

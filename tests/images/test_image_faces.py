@@ -16,8 +16,8 @@ RED, BLUE = square("red"), square("blue")
 
 
 @pytest.fixture(scope="module")
-def cold(vision_folder_of):
-    return umbel.load(vision_folder_of("qwen3_vl"), cache_bytes=0)
+def cold(folder_of):
+    return umbel.load(folder_of("qwen3_vl"), cache_bytes=0)
 
 
 def asset(file):

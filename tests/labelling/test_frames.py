@@ -18,8 +18,8 @@ TEXTS = ["a parcel came late", None, "the text is late"]
 
 
 @pytest.fixture
-def model(checkpoint_of):
-    return umbel.load(checkpoint_of("llama"))
+def model(folder_of):
+    return umbel.load(folder_of("llama"))
 
 
 def confidence(model, state):
@@ -83,8 +83,8 @@ def test_a_path_is_read_and_never_answered_by_its_name(model, tmp_path):
         model.label(Path("rows.csv"), QUESTIONS)
 
 
-def test_a_picture_s_path_is_read_as_the_picture(checkpoint_of, tmp_path):
-    model = umbel.load(checkpoint_of("qwen3_vl"))
+def test_a_picture_s_path_is_read_as_the_picture(folder_of, tmp_path):
+    model = umbel.load(folder_of("qwen3_vl"))
     picture, letter = tmp_path / "a.png", tmp_path / "b.txt"
     picture.write_bytes(square("red"))
     letter.write_text("late")

@@ -80,26 +80,24 @@ def test_auto_keeps_the_layout_that_began_the_job(command, capsys):
     assert records() == records("whole.jsonl")
 
 
-def test_auto_leaves_an_adapter_its_layout(command, capsys, checkpoint_of):
+def test_auto_leaves_an_adapter_its_layout(command, capsys, folder_of):
     Path("q.json").write_text(json.dumps(LONG_QUESTION))
-    flags = f"--layout auto --limit 1 --model {checkpoint_of('qwen3_5_text')} --adapter {STORED}/read-outs/pointer"
+    flags = f"--layout auto --limit 1 --model {folder_of('qwen3_5_text')} --adapter {STORED}/read-outs/pointer"
     assert main(command(flags)) == 0
     assert "layout: state-first, which" in capsys.readouterr().err
 
 
-def test_a_job_of_the_last_release_goes_on_with_the_former_default(
-    tmp_path, monkeypatch, checkpoint_of, defaults, capsys
-):
+def test_a_job_of_the_last_release_goes_on_with_the_former_default(tmp_path, monkeypatch, folder_of, defaults, capsys):
     monkeypatch.chdir(shutil.copytree(STORED / "journal-1", tmp_path / "job"))
-    defaults(now=tmp_path / "never loaded", former=checkpoint_of("llama"))
+    defaults(now=tmp_path / "never loaded", former=folder_of("llama"))
     job = ["label", "rows.csv", "--questions", "questions.json", "--out", "csv.csv"]
     shutil.copy("csv.csv.partial", "named.csv.partial")
-    assert main([*job, "--out", "named.csv", "--model", str(checkpoint_of("llama"))]) == 0
+    assert main([*job, "--out", "named.csv", "--model", str(folder_of("llama"))]) == 0
     interrupt(job, 6)  # which rewrites the journal in the newest format
     capsys.readouterr()
     assert main(job) == 0
     said = capsys.readouterr().err
-    assert f"the default model was {checkpoint_of('llama')}, so it goes on with that, in fp32" in said
+    assert f"the default model was {folder_of('llama')}, so it goes on with that, in fp32" in said
     assert "going on after 6 of 8 rows" in said
     assert Path("csv.csv").read_bytes() == Path("named.csv").read_bytes()
 
@@ -119,8 +117,8 @@ def test_a_job_keeps_its_default_model_and_precision_until_it_restarts(command, 
     assert records() != records("int8.jsonl")
 
 
-def test_a_picture_in_a_folder_does_not_switch_the_model_unannounced(command, vision_folder_of, monkeypatch, capsys):
-    seeing = vision_folder_of("idefics3")
+def test_a_picture_in_a_folder_does_not_switch_the_model_unannounced(command, folder_of, monkeypatch, capsys):
+    seeing = folder_of("idefics3")
     monkeypatch.setattr("umbel.labelling.job_model.VISION_MODEL", str(seeing))
     Path("in").mkdir()
     Path("in/a.txt").write_text(texts(1)[0])

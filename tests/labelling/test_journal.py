@@ -158,8 +158,8 @@ def test_a_later_version_still_refuses_another_model(job, upgrade, folder_of, ca
     assert JOURNAL.read_bytes() == before
 
 
-def test_a_job_goes_on_under_another_pillow(command, finish, vision_folder_of, monkeypatch):
-    model = f"--model {vision_folder_of('idefics3')}"
+def test_a_job_goes_on_under_another_pillow(command, finish, folder_of, monkeypatch):
+    model = f"--model {folder_of('idefics3')}"
     assert main(command(f"--out whole.csv {model}")) == 0
     monkeypatch.setattr("PIL.__version__", "1.0")
     interrupt(command(f"--out out.csv {model}"), 3)
@@ -168,13 +168,13 @@ def test_a_job_goes_on_under_another_pillow(command, finish, vision_folder_of, m
 
 
 @pytest.fixture
-def stored_job(tmp_path, monkeypatch, checkpoint_of):
+def stored_job(tmp_path, monkeypatch, folder_of):
     """A function that puts a stored journal in place, and returns the arguments with which its job goes on."""
 
     def stored_job(folder, journal):
         monkeypatch.chdir(shutil.copytree(STORED / folder, tmp_path / "job"))
         Path(journal).replace(JOURNAL)
-        arguments = ["label", "rows.csv", "--questions", "questions.json", "--model", str(checkpoint_of("llama"))]
+        arguments = ["label", "rows.csv", "--questions", "questions.json", "--model", str(folder_of("llama"))]
         assert main([*arguments, "--out", "whole.csv"]) == 0
         return [*arguments, "--out", "out.csv"]
 

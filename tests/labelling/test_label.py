@@ -65,12 +65,12 @@ def test_bad_rows_get_an_error_cell_and_their_own_status(command, capsys):
     assert [bool(row["what_window"]) for row in records()] == [False, False, True]
 
 
-def test_a_folder_of_documents_and_pictures(command, vision_folder_of, capsys):
+def test_a_folder_of_documents_and_pictures(command, folder_of, capsys):
     files = {"a.txt": b"caf\xe9", "b/c.pdf": pdf("Late", ""), "d.png": square("red"), "e.png": b"no", ".hidden": b"x"}
     for name, content in files.items():
         Path("in", name).parent.mkdir(exist_ok=True)
         Path("in", name).write_bytes(content)
-    model = umbel.load(vision_folder_of("qwen3_vl"))
+    model = umbel.load(folder_of("qwen3_vl"))
     assert main(command(f"--model {model.name} --review r.csv", "in")) == 3
     found = records()
     assert [row["file"] for row in found] == ["a.txt", "d.png", "e.png", "b/c.pdf"]

@@ -151,11 +151,11 @@ def test_another_table_keeps_its_quotes(command):
     assert [row.cells[1] for row in open_source("in.csv", TableOptions(), ()).table.rows()] == FORMULAS
 
 
-def test_a_folders_review_names_its_files_and_holds_no_formulas(command, vision_folder_of):
+def test_a_folders_review_names_its_files_and_holds_no_formulas(command, folder_of):
     Path("-in").mkdir()
     Path("-in/=a.txt").write_text("=2+2")
     Path("-in/b.png").write_bytes(square("red"))
-    assert main(command(f"--review r.csv --model {vision_folder_of('qwen3_vl')}", "./-in")) == 0
+    assert main(command(f"--review r.csv --model {folder_of('qwen3_vl')}", "./-in")) == 0
     cells = {(row["umbel_file"], row["text"] or "", row["image"] or "") for row in records("r.csv")}
     assert cells == {("'=a.txt", "'=2+2", ""), ("b.png", "", "./-in/b.png")}
 
@@ -216,3 +216,15 @@ def test_a_jobs_output_is_known_for_the_models_answers(command):
     said = []
     assert read_datasets(["out.jsonl"], questions, TableOptions(), said.append).origin == "answers"
     assert "out.jsonl has a model's answers" in said[-1]
+
+
+def test_a_review_keeps_an_image_that_a_data_set_names_and_refuses_those_of_requests(command, folder_of, capsys):
+    Path("a.png").write_bytes(square("red"))
+    Path("q.json").write_text(json.dumps({"red": "Is it red?"}))
+    flags = ["--questions", "q.json", "--model", str(folder_of("qwen3_vl"))]
+    Path("set.jsonl").write_text(json.dumps({"text": "a", "image": {"bytes": None, "path": "a.png"}}))
+    assert main(["label", "set.jsonl", *flags, "--out", "o.jsonl", "--review", "r.jsonl"]) == 0
+    assert json.loads(Path("r.jsonl").read_text())["image"] == "a.png"
+    Path("requests.jsonl").write_text(json.dumps({"state": "PIC", "assets": {"PIC": {"path": "a.png"}}}))
+    assert main(["label", "requests.jsonl", *flags, "--out", "p.jsonl", "--review", "s.jsonl"]) == 2
+    assert "cannot hold the images" in capsys.readouterr().err

@@ -37,17 +37,17 @@ FAMILIES["biased_llama"] = build  # in the source, a line in models/__init__.py
 """
 
 
-def test_the_example_family_of_release_0_2_0_still_works(checkpoint_of, monkeypatch):
-    expected = umbel.load(checkpoint_of("qwen2")).logits([[3, 4]])
+def test_the_example_family_of_release_0_2_0_still_works(folder_of, monkeypatch):
+    expected = umbel.load(folder_of("qwen2")).logits([[3, 4]])
     exec(EXAMPLE_OF_0_2_0, {})
     monkeypatch.setitem(FAMILIES, "qwen2", FAMILIES.pop("biased_llama"))
-    assert same_bits(umbel.load(checkpoint_of("qwen2")).logits([[3, 4]]), expected)
+    assert same_bits(umbel.load(folder_of("qwen2")).logits([[3, 4]]), expected)
 
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES])
-def test_a_decoder_is_freed_without_the_cycle_collector(checkpoint_of, family):
+def test_a_decoder_is_freed_without_the_cycle_collector(folder_of, family):
     """Every part that holds weights also holds its ops, so the ops go last."""
-    folder = Folder(checkpoint_of(family))
+    folder = Folder(folder_of(family))
     ops = NativeOps()
     watched = weakref.ref(ops)
     gc.disable()

@@ -143,6 +143,6 @@ def test_smolvlm(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "idefics3"])
-def test_a_lora_on_every_linear_module_changes_the_tower_too(checkpoint_of, family, tmp_path):
-    tuned = write_lora(checkpoint_of(family), tmp_path)
+def test_a_lora_on_every_linear_module_changes_the_tower_too(folder_of, family, tmp_path):
+    tuned = write_lora(folder_of(family), tmp_path)
     assert_agrees_on_pictures(umbel.load(tmp_path, detail="high"), tuned)

@@ -70,20 +70,20 @@ def test_longrope_is_exact_up_to_its_trained_length_and_refused_beyond(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["mistral", "phi3"])
-def test_heads_that_release_0_2_0_trained_through_transformers_keep_their_answers(checkpoint_of, family, caplog):
+def test_heads_that_release_0_2_0_trained_through_transformers_keep_their_answers(folder_of, family, caplog):
     """phi3's manifest was edited to tap the last layer, whose rows transformers norms. 0.2.0 gave the answers."""
     adapter = STORED / "heads-through-transformers" / family
     stored = json.loads((adapter / "answers.json").read_text())
-    model = umbel.load(checkpoint_of(family), adapter=adapter)
+    model = umbel.load(folder_of(family), adapter=adapter)
     assert "without a native family" in caplog.text
     assert {text: model.ask(text, QUESTIONS)["late"].noul for text in stored} == pytest.approx(stored, abs=1e-4)
 
 
 @pytest.mark.torch
-def test_a_label_job_that_began_through_transformers_goes_on_there(checkpoint_of, tmp_path, monkeypatch, capsys):
+def test_a_label_job_that_began_through_transformers_goes_on_there(folder_of, tmp_path, monkeypatch, capsys):
     """The fingerprint holds the versions of torch and transformers, so no stored journal can serve as it is."""
     monkeypatch.chdir(shutil.copytree(STORED / "journal-1", tmp_path / "job"))
-    folder = checkpoint_of("mistral")
+    folder = folder_of("mistral")
     began = Loader(LoadSettings(through_transformers=True)).load(folder)
     journal = Path("csv.csv.partial")
     head, rows = journal.read_text().split("\n", 1)

@@ -15,8 +15,8 @@ def shapes_in(folder):
 
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES])
-def test_a_skeleton_has_the_tensors_and_shapes_that_transformers_writes(family, checkpoint_of, tmp_path):
-    assert shapes_in(checkpoint_of(family)) == shapes_in(write_reference(tmp_path, family))
+def test_a_skeleton_has_the_tensors_and_shapes_that_transformers_writes(family, folder_of, tmp_path):
+    assert shapes_in(folder_of(family)) == shapes_in(write_reference(tmp_path, family))
 
 
 def test_every_tiny_config_has_a_skeleton():

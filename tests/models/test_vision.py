@@ -49,8 +49,8 @@ def test_wide_tall_several_and_in_a_branch_agree_with_transformers(vision_folder
 @pytest.mark.parametrize(
     ("detail", "processing"), [("low", {"do_image_splitting": False}), ("medium", {"size": {"longest_edge": 96}})]
 )
-def test_each_detail_is_a_setting_of_the_processor(vision_folder_of, detail, processing):
-    model = umbel.load(folder := vision_folder_of("idefics3"), detail=detail)
+def test_each_detail_is_a_setting_of_the_processor(folder_of, detail, processing):
+    model = umbel.load(folder := folder_of("idefics3"), detail=detail)
     oracle, path = transformers.AutoModelForImageTextToText.from_pretrained(folder), path_of(model, LAYOUTS[1])
     with torch.no_grad():
         np.testing.assert_allclose(
@@ -94,8 +94,8 @@ def test_the_same_bits_in_any_company_and_wherever_a_picture_is_cut(vision_folde
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS[1:])
-def test_the_same_bits_on_each_instruction_set(vision_folder_of, monkeypatch, name):
-    model = umbel.load(folder := vision_folder_of("qwen3_vl"))
+def test_the_same_bits_on_each_instruction_set(folder_of, monkeypatch, name):
+    model = umbel.load(folder := folder_of("qwen3_vl"))
     monkeypatch.setenv("UMBEL_ISA", name)
     paths = [path_of(model, LAYOUTS[1])]
     assert same_bits(umbel.load(folder).logits(paths), model.logits(paths))
@@ -126,8 +126,8 @@ def test_a_prefix_hit_does_no_image_work_and_costs_only_the_questions(vision_fol
     assert (model.stats.image_hits, model.stats.image_misses) == (before.image_hits, before.image_misses)
 
 
-def test_features_serve_another_prefix_and_stay_within_their_budget(vision_folder_of):
-    folder, red, blue = vision_folder_of("qwen3_vl"), Image(square("red")), Image(square("blue"))
+def test_features_serve_another_prefix_and_stay_within_their_budget(folder_of):
+    folder, red, blue = folder_of("qwen3_vl"), Image(square("red")), Image(square("blue"))
     model = umbel.load(folder)
     model.ask(["one", red], COLOUR)
     size = model.stats.image_bytes
@@ -143,8 +143,8 @@ def test_features_serve_another_prefix_and_stay_within_their_budget(vision_folde
         assert (model.stats.image_misses, model.stats.image_bytes) == (misses, budget // size * size)
 
 
-def test_the_cache_keeps_no_image_alive(vision_folder_of):
-    model, image = umbel.load(vision_folder_of("qwen3_vl")), Image(WIDE)
+def test_the_cache_keeps_no_image_alive(folder_of):
+    model, image = umbel.load(folder_of("qwen3_vl")), Image(WIDE)
     pixels = weakref.ref(image._content)
     model.ask(image, COLOUR)
     model.ask([Image(TALL), Image(SMALL)], COLOUR)
@@ -170,8 +170,8 @@ def test_questions_and_options_hold_images_and_crops(vision_folder):
     assert umbel.load(vision_folder).ask(whole, {"q": Noul(["Is this a part of it?", cut_first])})["q"] == left["noul"]
 
 
-def test_text_that_spells_an_image_stays_text(vision_folder_of):
-    model, image = umbel.load(vision_folder_of("idefics3")), Image(WIDE)
+def test_text_that_spells_an_image_stays_text(folder_of):
+    model, image = umbel.load(folder_of("idefics3")), Image(WIDE)
     stem = model._runtime.prompts.stem(f"{image!r} <global-img>")
     assert stem.min() >= 0
     assert model._runtime.encoder.tokenizer.markup("<global-img>")[0] not in stem
@@ -215,8 +215,8 @@ def test_pointing_and_region_replay_from_a_cached_prefix(vision_folder, readout)
         np.testing.assert_allclose(logits.softmax(0).detach().cpu(), probabilities, atol=1e-4)
 
 
-def test_refusals(vision_folder_of, model):
-    qwen, tiles, image = *(umbel.load(vision_folder_of(family)) for family in ("qwen3_vl", "idefics3")), Image(WIDE)
+def test_refusals(folder_of, model):
+    qwen, tiles, image = *(umbel.load(folder_of(family)) for family in ("qwen3_vl", "idefics3")), Image(WIDE)
     for action, cause in [
         (lambda: model.ask(image, COLOUR), "reads text only"),
         (lambda: model.ask("text", {"q": Noul(image)}), "reads text only"),
@@ -224,7 +224,7 @@ def test_refusals(vision_folder_of, model):
         (lambda: qwen.logits([[int(token) for token in qwen.encode(image)]]), "outside the vocabulary"),
         (lambda: qwen.ask(image, {"q": umbel.Box("the cat")}), "'q': a 'box' question .* pointing read-out"),
         (lambda: qwen.ask([image] * 1000, COLOUR), "the limit is 8,192"),
-        (lambda: umbel.load(vision_folder_of("qwen3_vl"), detail="max"), "detail must be"),
+        (lambda: umbel.load(folder_of("qwen3_vl"), detail="max"), "detail must be"),
     ]:
         with pytest.raises(umbel.InputError, match=cause):
             action()

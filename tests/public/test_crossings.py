@@ -42,8 +42,8 @@ def test_follow_reads_a_log_longer_than_the_context_in_windows(folder, tmp_path)
 
 
 @pytest.mark.parametrize("settings", [{"layout": "question-first"}, {"adapter": STORED / "read-outs" / "head"}])
-def test_a_session_reads_only_what_was_appended_and_counts_all_that_it_reads(checkpoint_of, settings):
-    model = umbel.load(checkpoint_of("qwen3_5_text"), cache_bytes=0, **settings)
+def test_a_session_reads_only_what_was_appended_and_counts_all_that_it_reads(folder_of, settings):
+    model = umbel.load(folder_of("qwen3_5_text"), cache_bytes=0, **settings)
     questions = {"late": model.questions.get("late", NOUL["late"])}
     session, log_tokens = model.session(), len(model.encode(LOG))
     session.update(LOG)
@@ -56,10 +56,10 @@ def test_a_session_reads_only_what_was_appended_and_counts_all_that_it_reads(che
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_vl"])
-def test_deleting_a_model_frees_it_at_once(checkpoint_of, family):
+def test_deleting_a_model_frees_it_at_once(folder_of, family):
     gc.disable()
     try:
-        model = umbel.load(checkpoint_of(family))
+        model = umbel.load(folder_of(family))
         model.ask("late", NOUL | {"what": umbel.Choice("What?", ["a", "b"])})
         model.generate("late", max_tokens=1)
         model.session().update("late")
@@ -120,9 +120,9 @@ def test_a_child_forked_while_an_image_is_opened_reads_images():
     assert subprocess.run([sys.executable, "-c", FORK_WHILE_DECODING]).returncode == 0
 
 
-def test_pillow_s_version_is_in_the_fingerprint_of_a_vision_model_only(checkpoint_of, monkeypatch):
+def test_pillow_s_version_is_in_the_fingerprint_of_a_vision_model_only(folder_of, monkeypatch):
     def fingerprints():
-        return [umbel.load(checkpoint_of(family)).fingerprint for family in ("llama", "idefics3")]
+        return [umbel.load(folder_of(family)).fingerprint for family in ("llama", "idefics3")]
 
     text, vision = fingerprints()
     monkeypatch.setattr("PIL.__version__", "99.0.0")
@@ -170,9 +170,9 @@ def through_the_scheduler(model, states):
 
 
 @pytest.mark.parametrize(("name", "layout", "windows"), CROSSINGS)
-def test_sessions_tables_and_the_server_give_the_bits_of_a_cold_ask(checkpoint_of, name, layout, windows):
+def test_sessions_tables_and_the_server_give_the_bits_of_a_cold_ask(folder_of, name, layout, windows):
     family, adapter, _ = MODELS[name]
-    base = checkpoint_of(family) if family else STORED / "base"
+    base = folder_of(family) if family else STORED / "base"
     load = partial(umbel.load, base, adapter=adapter, layout=layout, windows=windows)
     states = ["late", LOG, LOG + "it is late", "today " + LOG[:900]]
     if name == "images":
@@ -201,16 +201,16 @@ def test_a_session_in_windows_reads_only_the_last_window_again(folder, layout):
     assert computed(model, lambda: session.ask(NOUL)) < 0.7 * first
 
 
-def test_a_session_s_text_keeps_its_images_when_it_is_handed_back(checkpoint_of):
-    model = umbel.load(checkpoint_of("qwen3_vl"))
+def test_a_session_s_text_keeps_its_images_when_it_is_handed_back(folder_of):
+    model = umbel.load(folder_of("qwen3_vl"))
     session = model.session()
     session.update({"seen": PICTURE, "note": "late"})
     assert session.text == f"seen: {PICTURE!r}\nnote: late"
     assert model.ask(session.text, NOUL) == session.ask(NOUL)
 
 
-def test_text_that_spells_an_image_s_repr_stays_text(checkpoint_of):
-    model = umbel.load(checkpoint_of("qwen3_vl"))
+def test_text_that_spells_an_image_s_repr_stays_text(folder_of):
+    model = umbel.load(folder_of("qwen3_vl"))
     session = model.session()
     session.update([PICTURE, repr(PICTURE)])
     assert sum(token < 0 for token in session.ids) == sum(token < 0 for token in model.encode(PICTURE))

@@ -33,21 +33,21 @@ def go_on(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_job_goes_on_keeps_its_answers_and_says_whose_they_are(go_on, name, checkpoint_of, capsys):
+def test_a_job_goes_on_keeps_its_answers_and_says_whose_they_are(go_on, name, folder_of, capsys):
     journal = Path(f"{name}.csv.partial")
     head, *entries = map(json.loads, journal.read_text().splitlines())
     for cells, *_ in entries:
         cells[1] = KEPT
     journal.write_text("".join(f"{json.dumps(line)}\n" for line in (head, *entries)))
 
-    assert go_on(name, checkpoint_of(JOBS[name][1])) == 0
+    assert go_on(name, folder_of(JOBS[name][1])) == 0
     assert "4 answers came from an earlier version, Umbel 0.2.0" in capsys.readouterr().err
     rows = csv.DictReader(Path(f"{name}.csv").read_text("utf-8-sig").splitlines())
     assert [float(row["late_confidence"]) == KEPT for row in rows] == [True] * 4 + [False] * 4
 
 
-def test_a_job_does_not_go_on_with_another_model(go_on, checkpoint_of, capsys):
+def test_a_job_does_not_go_on_with_another_model(go_on, folder_of, capsys):
     before = Path("csv.csv.partial").read_bytes()
-    assert go_on("csv", checkpoint_of("qwen2")) == 2
+    assert go_on("csv", folder_of("qwen2")) == 2
     assert "model differed" in capsys.readouterr().err
     assert Path("csv.csv.partial").read_bytes() == before

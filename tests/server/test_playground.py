@@ -168,6 +168,11 @@ def test_what_replaces_or_removes_work_can_be_undone(user, vision_server):
             assert user.work() == expected, name
     expect(user.card(0).locator(".verdict")).not_to_contain_text("out of date")
 
+    user.choose_file("Add a photo", "b.png", square("blue"))
+    user.write(user.document, "typed since")
+    user.press("Undo")
+    assert user.work() == ["typed since", *before[1:]]
+
 
 def test_an_adapters_questions_are_ready_and_a_near_miss_is_pointed_out(user, server_of_adapters, certified):
     page = user.page
@@ -363,12 +368,12 @@ def test_with_a_key_the_reference_opens_and_the_code_runs_and_holds_no_key(user,
     page.go_back()
 
 
-def test_code_names_a_large_photos_file(user, vision_server, vision_folder_of, tmp_path):
+def test_code_names_a_large_photos_file(user, vision_server, folder_of, tmp_path):
     photo = encoded(noise(0, 1200, 1200))
     Path(tmp_path, "my photo's.png").write_bytes(photo)
     user.start(vision_server, TEXT, "Late?")
     user.choose_file("Add a photo", "my photo's.png", photo)
     body = with_images({"state": TEXT, "images": [base64.b64encode(photo).decode()]})
-    expected = umbel.load(vision_folder_of("qwen3_vl")).ask(body["state"], {"q": umbel.Noul("Late?")})["q"].noul
+    expected = umbel.load(folder_of("qwen3_vl")).ask(body["state"], {"q": umbel.Noul("Late?")})["q"].noul
     code, printed = run_copied_code(user, "curl" if user.on_phone else "Python", tmp_path)
     assert len(photo) > 4e6 and len(code) < 1000 and repr(expected) in printed

@@ -29,6 +29,12 @@ def test_it_gives_the_bits_of_rank_and_reuses_the_documents(server, model):
     assert ranked(rerank(server, documents=[])) == []
 
 
+def test_short_documents_share_their_rounds(server):
+    before = server.metric("umbel_rounds_total")
+    assert len(ranked(rerank(server, documents=[f"parcel {number}" for number in range(100)]))) == 100
+    assert server.metric("umbel_rounds_total") - before < 40
+
+
 def test_objects_are_ranked_by_their_text_or_by_named_fields(server, model):
     objects = [{"text": text, "title": str(index), "id": 7} for index, text in enumerate(TEXTS)]
     assert ranked(rerank(server, documents=objects)) == model.rank("is it late", TEXTS)
@@ -48,6 +54,7 @@ def test_coheres_clients(locked_server, model, client):
     [
         ({"query": " "}, 422, "not empty"),
         ({"documents": [{"body": "a"}]}, 422, "rank_fields"),
+        ({"documents": [{"text": None}]}, 422, "rank_fields"),
         ({"documents": ["a"] * 1001}, 422, "--max-documents"),
         ({"top_n": 0}, 422, "top_n"),
         ({"documents": ["a", "#" * 9000]}, 400, "max_tokens_exceeded: document 1"),

@@ -70,8 +70,8 @@ def test_a_head_learns_from_a_table_of_pictures(vision_folder, tmp_path, capsys)
 
 @pytest.mark.torch
 @pytest.mark.slow
-def test_it_learns_to_point_and_serves_boxes(vision_folder_of, tmp_path, capsys, monkeypatch):
-    base, out, encodings = vision_folder_of("qwen3_vl"), tmp_path / "out", []
+def test_it_learns_to_point_and_serves_boxes(folder_of, tmp_path, capsys, monkeypatch):
+    base, out, encodings = folder_of("qwen3_vl"), tmp_path / "out", []
     (questions := tmp_path / "q.json").write_text('{"q": {"type": "box", "instructions": "the square"}}')
     train = ["train", write_scenes(tmp_path, "train", 60, 0), "--questions", questions, "--model", base, "--out", out]
     assert main([*map(str, train)]) == 2

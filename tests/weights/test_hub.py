@@ -56,9 +56,9 @@ def download_one_by_one(files):
 
 
 @pytest.mark.parametrize("family", [*TEXT_FAMILIES, *VISION_FAMILIES])
-def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, checkpoint_of, family):
-    hub.publish(NAME, checkpoint_of(family))
-    assert umbel.load(NAME).fingerprint == umbel.load(checkpoint_of(family)).fingerprint
+def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, folder_of, family):
+    hub.publish(NAME, folder_of(family))
+    assert umbel.load(NAME).fingerprint == umbel.load(folder_of(family)).fingerprint
     hub.requests.clear()
     umbel.load(NAME)
     assert hub.requests == []
@@ -136,8 +136,8 @@ def test_naming_main_refreshes_it(hub, own_folder, caplog):
     assert "may not be the newest" in caplog.text
 
 
-def test_an_adapter_that_records_main_takes_the_base_on_disk(hub, checkpoint_of, tmp_path):
-    hub.publish(NAME, checkpoint_of("qwen3_5_text"))
+def test_an_adapter_that_records_main_takes_the_base_on_disk(hub, folder_of, tmp_path):
+    hub.publish(NAME, folder_of("qwen3_5_text"))
     umbel.load(NAME)
     adapter = shutil.copytree(STORED / "read-outs" / "labels", tmp_path / "adapter")
     manifest = json.loads((adapter / "umbel.json").read_text())

@@ -66,7 +66,7 @@ UMBEL_INLINE void weigh(float* scores, Softmax* softmax, float* out, Index padde
   constexpr int kStride = kAtOnce > C ? kAtOnce : C;
   UMBEL_FOR(r, R) {
     const float* const s = scores + r * kPage;
-    const Vec tops = max(max(load(s), load(s + kLanes)), max(load(s + 2 * kLanes), load(s + 3 * kLanes)));
+    const Vec tops = highest_scores(s);
     if (any_above(tops, softmax[r].top + kSlack)) [[unlikely]]
       raise_top(max_of_lanes(tops), softmax[r], out + r * padded_dim, padded_dim);
   }

@@ -36,11 +36,6 @@ void gather_rounded_queries(const AttentionJob& job, QueryBatch batch, float* q)
   });
 }
 
-// Gives the highest of a query's scores for a page, lane by lane.
-UMBEL_INLINE Vec highest_scores(const float* s) {
-  return max(max(load(s), load(s + kLanes)), max(load(s + 2 * kLanes), load(s + 3 * kLanes)));
-}
-
 // Computes R queries' scores for a whole page: [query][key].
 template <class Pages, int R>
 UMBEL_NOINLINE void score_rounded_page(const float* q, const float* keys, Index steps, float* scores) {

@@ -18,6 +18,11 @@ struct Softmax {
   float padding[kLanes - 2];
 };
 
+// Gives the highest of a query's scores for a page, lane by lane.
+UMBEL_INLINE Vec highest_scores(const float* s) {
+  return max(max(load(s), load(s + kLanes)), max(load(s + 2 * kLanes), load(s + 3 * kLanes)));
+}
+
 // Sets one query's scores outside [first, end) to −∞.
 inline void hide_keys(float* scores, Index first, Index end) {
   const Vec hidden = splat(-kInfinity);

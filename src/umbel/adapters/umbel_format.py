@@ -74,7 +74,7 @@ def _adapter_from(folder: Folder, manifest: Mapping[str, Any]) -> Adapter:
     layout = manifest.get("layout")
     encoder = manifest.get("encoder")
     reads_decoder = not encoder or bool(manifest["taps"])
-    if not layout and readout != "base" and reads_decoder:
+    if not layout and readout != UNTRAINED and reads_decoder:
         layout = STATE_FIRST  # format 1 knew no other
     return Adapter(
         name=folder.name,
@@ -122,8 +122,8 @@ def checked_target(out: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, Any] | None = None) -> None:
-    """Replaces the folder `out` with the adapter, whole or not at all. `training` replaces its own record."""
+def write(adapter: Adapter, out: str | os.PathLike[str]) -> None:
+    """Replaces the folder `out` with the adapter, whole or not at all."""
     tensors_by_file = {READOUT: adapter.tensors, WEIGHTS: adapter.changes.replacements, LOOP: adapter.loop_tensors}
     files = {name: tensor_file(tensors) for name, tensors in tensors_by_file.items() if tensors}
     if adapter.changes.low_rank:
@@ -147,7 +147,7 @@ def write(adapter: Adapter, out: str | os.PathLike[str], training: Mapping[str, 
         "encoder": {**adapter.encoder._asdict(), "kernel_gamma": adapter.kernel_gamma} if adapter.encoder else None,
         "precision": adapter.precision,
         "checksums": checksums_of(files),
-        "training": training or adapter.training,
+        "training": adapter.training,
     }
     if adapter.certificate:  # it has a checksum of its own, so that it can be added and deleted by itself
         files[certificate_file.FILE] = certificate_file.as_file(adapter.certificate)

@@ -83,8 +83,9 @@ class Peers:
         self._runtime = runtime
         ops = runtime.decoder.ops
         is_on_host = device in HOST_DEVICES
+        is_mamba3 = "ssm_cfg" in runtime.source.json("config.json")
         obstacles = {
-            "transformers": oracle.obstacle(ops.precision),
+            "transformers": "is not made for Mamba-3, which it lacks" if is_mamba3 else oracle.obstacle(ops.precision),
             "llama.cpp": llama_cpp.obstacle(runtime.source) if is_on_host else "is made on the CPU only",
         }
         for name, obstacle in obstacles.items():

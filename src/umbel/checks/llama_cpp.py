@@ -12,7 +12,7 @@ import numpy as np
 
 from umbel.errors import UmbelError
 from umbel.models.layers.attention import head_dim_of
-from umbel.models.layers.rope import read_rope
+from umbel.models.layers.rope import read_rope, rope_settings, rope_type
 from umbel.ops.interface import Floats
 from umbel.weights.checkpoint import Checkpoint
 from umbel.weights.config import Config
@@ -28,10 +28,8 @@ def obstacle(folder: Folder) -> str | None:
     """Says why llama.cpp cannot be timed on this model. None if it can."""
     if not (find_spec("llama_cpp") and find_spec("gguf")):
         return "needs the 'llama-cpp' extra"
-    config = folder.json("config.json")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    has_plain_rope = rope.get("rope_type", rope.get("type", "default")) == "default"
-    if config.get("model_type") != "llama" or not has_plain_rope:
+    config = Config(folder.json("config.json"))
+    if config.values.get("model_type") != "llama" or rope_type(rope_settings(config)) != "default":
         return "is for Llama models with plain RoPE only"
     return None
 

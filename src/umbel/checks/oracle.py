@@ -48,7 +48,7 @@ def accelerator_name(device: str) -> str | None:
     return str(get_name(device)) if get_name else None
 
 
-def chat_prompt(folders: Sequence[Path], system: str | None, message: str) -> str | None:
+def chat_prompt(folders: Sequence[Path], message: str) -> str | None:
     """What `apply_chat_template` makes of a message, with the template of the last folder that has one."""
     import transformers
 
@@ -58,7 +58,7 @@ def chat_prompt(folders: Sequence[Path], system: str | None, message: str) -> st
             continue
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if tokenizer.chat_template:
-            return _apply_template(tokenizer, {"system": system, "user": message} if system else {"user": message})
+            return _apply_template(tokenizer, {"user": message})
     return None
 
 
@@ -90,7 +90,7 @@ class Oracle:
             torch.set_num_threads(threads)
         self._torch = torch
         self._device = device
-        dtype = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
         has_vision = transformers.AutoConfig.from_pretrained(folder).model_type in VISION_TYPES
         model_class = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         self.model: Any = model_class.from_pretrained(folder, dtype=dtype)

@@ -34,7 +34,7 @@ def _against_template(runtime: Runtime) -> Check:
         return Check(AS_TEMPLATE, "skipped", oracle.MISSING)
     framing = runtime.language_model.framing
     folders = [folder.path for folder in (runtime.source, runtime.adapter.text_files) if folder]
-    expected = oracle.chat_prompt(folders, framing.system, STATE)
+    expected = oracle.chat_prompt(folders, STATE)
     if expected is None:
         return Check(AS_TEMPLATE, "skipped", "transformers finds no chat template")
     frame = framing.frame

@@ -83,16 +83,13 @@ class _Verifier:
             yield self._in_an_audited_session()
             yield self._among_samples()
         yield self._among_questions()
-        if self._runtime.decoder.tower and self._has_tokenizer():
+        if self._runtime.decoder.tower and self._runtime.encoder.has_tokenizer:
             yield from self._with_images()
         yield self._control()
         yield self._against_transformers()
 
     def _random_ids(self, count: int) -> list[int]:
         return self._draw.choices(range(self._model.vocab_size), k=count)
-
-    def _has_tokenizer(self) -> bool:
-        return self._runtime.encoder.tokenizer_json is not None
 
     def _cold(self, paths: list[list[int]]) -> Floats:
         """The logits of paths that are computed together, from an empty cache."""
@@ -196,7 +193,7 @@ class _Verifier:
 
     def _among_questions(self) -> Check:
         claim = "an answer with other questions and order"
-        if not self._has_tokenizer():
+        if not self._runtime.encoder.has_tokenizer:
             return Check(claim, "skipped", "the model has no tokenizer")
         state = "The parcel came late and the box was wet."
         options = ["delivery", "price", "quality"]

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from umbel.cli.model_options import progress
-from umbel.cli.request import parse_state, print_notes
+from umbel.cli.request import print_notes
 from umbel.decisions.content import render
 from umbel.decisions.questions import Questions
 from umbel.decisions.readings import LOOSE_TOKENS, Readings
 from umbel.decisions.windows import MAX_TOKENS
 from umbel.decisions.wire import response_body
 from umbel.errors import InputError
+from umbel.io.documents.states import parse_state
 from umbel.io.text import decode, read_bytes
 from umbel.runtime import Runtime
 

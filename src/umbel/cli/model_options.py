@@ -88,11 +88,16 @@ def warn_of_flags_idle_in(options: argparse.Namespace, runtimes: Sequence[Runtim
     """Names the model flags that do nothing for this command and the models that it has loaded."""
     if not options.asks_questions:
         warn_of_ignored(options, QUESTION_FLAGS, "on this command, which answers no questions")
+    elif all(runtime.only_ranks for runtime in runtimes):
+        warn_of_ignored(options, QUESTION_FLAGS, "on a reranker, which answers no questions")
     elif not any(runtime.sees for runtime in runtimes):
         warn_of_ignored(options, IMAGE_FLAGS, "on a model that reads text only")
     if not any(runtime.questions for runtime in runtimes):
         warn_of_ignored(options, ["--strict"], "without trained or certified questions")
-    if all(runtime.needs_decoder() and runtime.decoder.ops.bitwise for runtime in runtimes):
+    decoders = [runtime.decoder for runtime in runtimes if runtime.needs_decoder()]
+    if not decoders:
+        warn_of_ignored(options, ["--device", "--invariant", "--layout"], "on heads that read a sentence encoder")
+    elif all(decoder.ops.bitwise for decoder in decoders):
         warn_of_ignored(options, ["--invariant"], "on the native kernels, which always give the same bits")
 
 

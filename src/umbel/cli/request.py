@@ -15,6 +15,7 @@ from umbel.decisions.wire import check_request
 from umbel.errors import InputError
 from umbel.images.image import MAX_BYTES, Image
 from umbel.io.documents import read_document
+from umbel.io.documents.states import state_in
 from umbel.io.strict_json import parse_json
 from umbel.io.text import decode, read_bytes, read_text, source_name
 from umbel.support.arguments import whole_number
@@ -70,11 +71,6 @@ def evidence_of(options: argparse.Namespace, request: dict[str, Any]) -> int:
     return whole_number("--evidence", options.evidence, 0, MAX_PASSAGES)
 
 
-def parse_state(text: str, path: str) -> Any:
-    """Returns the value in a file whose name ends in .json, and the text of any other."""
-    return parse_json(text, path) if path.lower().endswith(".json") else text
-
-
 def state_of(options: argparse.Namespace, request: dict[str, Any]) -> Any:
     images = [Image(read_bytes(path, MAX_BYTES) if path == "-" else path) for path in options.image]
     return beside(images, _given_state(options, request))
@@ -86,7 +82,7 @@ def _given_state(options: argparse.Namespace, request: dict[str, Any]) -> Any:
     if options.file is not None:
         document = read_document(options.file, options.encoding)
         print_notes(document.notes, options.file)
-        return document if document.page_starts else parse_state(document.text, options.file)
+        return state_in(document, options.file)
     if "state" in request:
         return request["state"]
     if options.image:

@@ -145,11 +145,13 @@ def _loader(options: argparse.Namespace, max_tokens: int) -> Loader:
 
 def _load_catalogue(options: argparse.Namespace, loader: Loader) -> Catalogue:
     """Reads the adapters anew each time. Base models stay loaded."""
-    loader.forget_adapted()
     sources = _adapter_sources(options)
-    runtimes = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
-    named = {name: runtime for name, runtime in runtimes.items() if name is not None}
-    catalogue = Catalogue(runtimes.get(None) or _default_beside(named, options, loader), named)
+    try:
+        runtimes = {name: loader.load(options.model, options.revision, source) for name, source in sources.items()}
+        named = {name: runtime for name, runtime in runtimes.items() if name is not None}
+        catalogue = Catalogue(runtimes.get(None) or _default_beside(named, options, loader), named)
+    finally:
+        loader.forget_adapted()
     warn_of_flags_idle_in(options, catalogue.runtimes)
     return catalogue
 

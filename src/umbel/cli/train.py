@@ -9,6 +9,8 @@ from umbel.cli.evaluate import add_figure_options, print_figures, target_precisi
 from umbel.cli.flags import warn_of_ignored
 from umbel.cli.model_options import add_command, load_settings, model_choice, progress
 from umbel.cli.table_options import add_table_options, reading_of
+from umbel.decisions.content import images_in
+from umbel.decisions.questions import images_of
 from umbel.decisions.questions_file import read_questions_file
 from umbel.decisions.readouts import READOUTS
 from umbel.runtime.defaults import DEFAULT_MODEL, SMALL_MODEL
@@ -20,6 +22,7 @@ from umbel.training.recipe import (
     DEFAULT_RANK,
     DEFAULT_TEACHER_ROWS,
     DEFAULT_VALIDATION,
+    LOOP_RANK,
     MAX_UNLABELLED,
     METHODS,
     NO_ENCODER,
@@ -60,7 +63,9 @@ def register(commands: Any) -> None:
         metavar="R",
         help="default: 1e-4 for lora, 2e-5 for full; 5x with heads, boxes or loops",
     )
-    group.add_argument("--rank", type=int, metavar="N", help=f"of the LoRA (default: {DEFAULT_RANK})")
+    group.add_argument(
+        "--rank", type=int, metavar="N", help=f"of the LoRA (default: {DEFAULT_RANK}, or {LOOP_RANK} with --loops)"
+    )
     group.add_argument(
         "--batch-states", type=int, metavar="N", help="rows in a step (default: 16, or fewer if they are long or few)"
     )
@@ -103,6 +108,8 @@ def run(options: argparse.Namespace) -> int:
     from umbel.training.train import train  # SciPy is slow to import, and other commands need none of it
 
     warn_of_ignored(options, ["--strict"], "on training")
+    if options.method == "full":
+        warn_of_ignored(options, ["--rank"], "on --method full, which adds no LoRA")
     if options.method == "head" and options.device == "cpu":
         warn_of_ignored(options, ["--invariant"], "on the native kernels, which always give the same bits")
     say = progress if launch.is_leader() else say_nothing
@@ -116,11 +123,12 @@ def run(options: argparse.Namespace) -> int:
     questions = read_questions_file(options.questions) if options.questions else {}
     reading = reading_of(options)
     data = read_datasets(options.data, questions, reading, say)
-    if not data.images():
-        warn_of_ignored(options, ["--detail"], "on data without images")
     unlabelled = None
     if options.unlabelled is not None:
         unlabelled = read_unlabelled(options.unlabelled, questions, reading, say, MAX_UNLABELLED, recipe.seed)
+    unlabelled_states = [example.state for example in unlabelled.examples] if unlabelled else []
+    if not images_in([data.images(), unlabelled_states, list(map(images_of, questions.values()))]):
+        warn_of_ignored(options, ["--detail"], "on data without images")
     base = model_choice(options)._replace(model=options.model)  # the data decides what stands in for no model
     result = train(
         base,

@@ -137,16 +137,21 @@ def as_written(content: Any) -> Any:
 
 def as_storable(content: Any) -> Any:
     """The content with a `repr` where images were put, so that it reads the same once it has been stored as JSON."""
-    return _with_plain_text(content, str)
+    return _with_plain_text(content, str, image_as=repr)
 
 
-def _with_plain_text(content: Any, plain: Callable[[RichText], str]) -> Any:
-    if isinstance(content, RichText):
-        return plain(content)
-    if isinstance(content, Document):
-        return content.text
-    if isinstance(content, Mapping):
-        return {_with_plain_text(key, plain): _with_plain_text(item, plain) for key, item in content.items()}
-    if isinstance(content, list | tuple):
-        return [_with_plain_text(item, plain) for item in content]
-    return content
+def _with_plain_text(
+    content: Any, plain: Callable[[RichText], str], image_as: Callable[[Image], object] = lambda image: image
+) -> Any:
+    def converted(part: Any) -> Any:
+        if isinstance(part, RichText):
+            return plain(part)
+        if isinstance(part, Image):
+            return image_as(part)
+        if isinstance(part, Document):
+            return part.text
+        if isinstance(part, Mapping):
+            return {converted(key): converted(item) for key, item in part.items()}
+        return list(map(converted, part)) if isinstance(part, list | tuple) else part
+
+    return converted(content)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from umbel.decisions.content import as_text
 from umbel.decisions.kinds import kind_of
 from umbel.decisions.questions import Question
+from umbel.support.plurals import first_few
 
 MIN_LIKENESS = 0.6  # of a question that is taken for an edit of another
 MAX_LISTED = 3  # options in a message
@@ -41,6 +42,8 @@ def differences(question: Question, original: Question) -> str:
     }
     noun = "level" if kind.is_ordinal else "option"
     changes = [f"{verb} the {_listed(noun, keys)}" for verb, keys in options_by_verb.items() if keys]
+    if kind.is_ordinal and not changes and kind.option_names(question) != kind.option_names(original):
+        changes.append("has its levels in another order")
     if _plain(question.instructions) != _plain(original.instructions):
         changes.append("has other instructions")
     return "it " + " and ".join(changes)
@@ -55,7 +58,10 @@ def _plain(content: object) -> str:
 
 
 def _descriptions(question: Question) -> dict[str, str]:
-    return {option.key: _plain(option.description) for option in kind_of(question).options(question)}
+    """Each option's description, by what people call the option."""
+    kind = kind_of(question)
+    named = zip(kind.option_names(question), kind.ordered_options(question), strict=False)  # a box has no options
+    return {name: _plain(option.description) for name, option in named}
 
 
 def _words(question: Question) -> set[str]:
@@ -70,6 +76,4 @@ def _shared_share(first: set[str], second: set[str]) -> float:
 
 
 def _listed(noun: str, keys: list[str]) -> str:
-    listed = ", ".join(map(quoted, keys[:MAX_LISTED]))
-    more = f" and {len(keys) - MAX_LISTED} more" if len(keys) > MAX_LISTED else ""
-    return f"{noun}{'s' if len(keys) > 1 else ''} {listed}{more}"
+    return f"{noun}{'s' if len(keys) > 1 else ''} {first_few(list(map(quoted, keys)), MAX_LISTED)}"

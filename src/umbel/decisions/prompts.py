@@ -49,7 +49,7 @@ class PointingPrompt(NamedTuple):
 
 
 class Prompts:
-    """Umbel's own prompt format. Trained adapters rely on these very tokens, so a change needs a new adapter format."""
+    """Umbel's own prompt format. Adapters rely on these very tokens, so a change needs a new `PROMPT_FORMAT`."""
 
     def __init__(self, encoder: ContentEncoder, frame: Frame, max_tokens: int, layout: str = STATE_FIRST) -> None:
         """A text that is far longer than `max_tokens` is refused before all of it is tokenised."""

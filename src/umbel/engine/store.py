@@ -12,10 +12,11 @@ from typing import NamedTuple
 from umbel.engine.checkpoints import spaced_depths, states_after_one_token
 from umbel.engine.snapshot import Snapshot
 from umbel.engine.state_records import RecordMaker, SnapshotBuilder
-from umbel.io.store_folder import BLOCK_BYTES, Record, StoreFolder, in_units
+from umbel.io.store_folder import BLOCK_BYTES, Record, StoreFolder
 from umbel.models.interface import Decoder, States
 from umbel.support.build import build_digest
 from umbel.support.locks import leaf_lock
+from umbel.support.plurals import in_units
 from umbel.support.version import VERSION
 from umbel.tree.ids import Ids
 

@@ -34,7 +34,7 @@ class Query(NamedTuple):
 
 
 class Ranker(ABC):
-    """Ranks in the steps that a `Decider` takes: `plan` makes a job for each document, and `score` reads its rows."""
+    """Ranks in the steps that a `Decider` takes: `plan` makes a job for each document, and `scores` reads the rows."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -46,7 +46,7 @@ class Ranker(ABC):
         jobs = [self.plan(checked, document, index) for index, document in enumerate(documents)]
         scores = []
         for batch in batches(jobs, [max(job.path_lengths()) for job in jobs], DOCUMENTS_IN_A_RUN, TOKENS_IN_A_RUN):
-            scores += [self.score(checked, outcome) for outcome in self.engine.run(batch)]
+            scores += self.scores(checked, self.engine.run(batch))
         return best_first(scores)
 
     def read_query(self, query: object) -> Query:
@@ -66,9 +66,12 @@ class Ranker(ABC):
             raise type(error)(f"document {index}: {error}") from None
         return job
 
+    def scores(self, query: Query, outcomes: Iterable[Outcome]) -> list[float]:
+        """Each is from 0 to 1."""
+        return [self._score(query, outcome) for outcome in outcomes]
+
     @abstractmethod
-    def score(self, query: Query, outcome: Outcome) -> float:
-        """From 0 to 1."""
+    def _score(self, query: Query, outcome: Outcome) -> float: ...
 
     @abstractmethod
     def _query_ids(self, query: str) -> Ids: ...
@@ -88,7 +91,7 @@ class LikelihoodRanker(Ranker):
         self._prompts = prompts
         self._invitation = prompts.turn(WRITE_A_QUESTION, QUESTION_START)
 
-    def score(self, query: Query, outcome: Outcome) -> float:
+    def _score(self, query: Query, outcome: Outcome) -> float:
         (scores,) = read_scores(self.engine, [query.ids], [outcome])
         return exps([math.fsum(scores.log_probabilities) / len(query.ids)])[0]
 
@@ -110,7 +113,7 @@ class TemplateRanker(Ranker):
         if len(self._no_and_yes) != 2:
             raise ModelError('this reranker has no tokens for "no" and "yes", from which its score would be read')
 
-    def score(self, query: Query, outcome: Outcome) -> float:
+    def _score(self, query: Query, outcome: Outcome) -> float:
         (logits,) = self.engine.logits(outcome.branch_rows[0], self._no_and_yes)
         return softmax(logits.tolist())[1]
 

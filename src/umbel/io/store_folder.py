@@ -15,11 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from tqdm import tqdm
-
 from umbel.errors import InputError
 from umbel.io.sealed import SEAL_BYTES, checked_index, is_trusted, sealed
 from umbel.support.locks import leaf_lock
+from umbel.support.plurals import in_units
 
 log = logging.getLogger("umbel")
 
@@ -242,11 +241,6 @@ class StoreFolder:
                     if file.name.endswith(ENDING) and file.is_file():
                         status = file.stat()
                         yield _Entry(file.name.removesuffix(ENDING), status.st_mtime_ns, _on_disk(status.st_size))
-
-
-def in_units(size: float) -> str:
-    """Bytes for people, such as 2.50GB."""
-    return tqdm.format_sizeof(size, suffix="B")
 
 
 def _on_disk(size: int) -> int:

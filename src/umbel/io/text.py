@@ -56,8 +56,8 @@ def read_bytes(path: str, most: int = MAX_BYTES) -> bytes:
     return data
 
 
-def read_text(path: str, most: int = MAX_BYTES) -> str:
-    return decode(read_bytes(path, most), source_name(path)).text
+def read_text(path: str) -> str:
+    return decode(read_bytes(path), source_name(path)).text
 
 
 def decode(data: bytes, source: str, encoding: str | None = None, *, growing: bool = False) -> DecodedText:

@@ -10,18 +10,17 @@ import xxhash
 from umbel.decisions.kinds import KINDS
 from umbel.errors import InputError
 from umbel.io.tables.cells import as_cell_text, filled
+from umbel.io.tables.parquet import common_type
 from umbel.io.tables.reading import open_table
 from umbel.io.tables.table import Row, Table, TableOptions, distinct_titles, loosely
 from umbel.io.text import plain_lines
-from umbel.labelling.columns import CONFIDENCE, ERROR, EVIDENCE, NOTE, PAGE, RENAMED, SURE
+from umbel.labelling.columns import CONFIDENCE, ERROR, EVIDENCE, NOTE, PAGE, PROBABILITY, RENAMED, SURE, WINDOW
 from umbel.labelling.state_columns import StateColumns
 from umbel.support.plurals import counted
 from umbel.support.progress import Say
 
 EARLIER = "_earlier"  # after the name of a carried column, if the new output has one like it
-OTHER_ENDINGS = (CONFIDENCE, SURE, EVIDENCE, "_window")  # of a question's columns, besides those of its kind
-PROBABILITY = "_p_"
-MAX_INT64 = 2**63 - 1
+OTHER_ENDINGS = (CONFIDENCE, SURE, EVIDENCE, WINDOW)  # of a question's columns, besides those of its kind
 
 
 class EarlierRow(NamedTuple):
@@ -70,7 +69,7 @@ class CarriedColumns:
             while loosely(title) in taken:
                 title += EARLIER
             taken.add(loosely(title))
-            kinds[title] = _common_type([row.own.cells[column] for row in self._rows if row.own])
+            kinds[title] = _type_of([row.own.cells[column] for row in self._rows if row.own])
         return kinds
 
     def match(self, rows: Iterable[Row], say: Say) -> dict[int, Row]:
@@ -164,10 +163,8 @@ def _own_part(row: Row, columns: Sequence[int]) -> Row | None:
     return Row(row.line, cells, formats) if filled(cells) else None
 
 
-def _common_type(cells: Sequence[Any]) -> type:
+def _type_of(cells: Sequence[Any]) -> type:
     """The type under which Parquet can hold all of the cells."""
     values = [cell for cell in cells if cell is not None]
-    types = set(map(type, values))
-    if types in ({bool}, {float}) or (types == {int} and max(map(abs, values)) <= MAX_INT64):
-        return types.pop()
-    return str
+    largest_int = max((abs(value) for value in values if type(value) is int), default=0)
+    return common_type(set(map(type, values)), largest_int)

@@ -17,6 +17,8 @@ LINE = "umbel_line"  # in a review: the row's line in its table
 FILE = "umbel_file"  # in a folder's review: the row's file
 CONFIDENCE = "_confidence"  # after a question's id
 SURE = "_sure"  # after the id of a question that is certified
+PROBABILITY = "_p_"  # before an option
+WINDOW = "_window"
 EVIDENCE = "_evidence"
 PAGE = "_page"
 RENAMED = "_umbel"  # after a name that is taken
@@ -95,9 +97,9 @@ def _columns_of(question: Question, probabilities: bool, windows: bool, is_certi
         yield Column(SURE, bool, lambda answer: answer.sure)
     if probabilities:
         for index, key in enumerate(kind.option_keys(question)):
-            yield Column(f"_p_{key}", float, partial(_probability, index))
+            yield Column(f"{PROBABILITY}{key}", float, partial(_probability, index))
     if windows and not kind.points_into_image:
-        yield Column("_window", str, _window)
+        yield Column(WINDOW, str, _window)
 
 
 def _probability(index: int, answer: Answer) -> float:

@@ -1,6 +1,5 @@
 """`Model.label`: answers the rows of a data frame, or of any iterable."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, tee
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from umbel.decisions.answers import Answers
 from umbel.decisions.decider import Decider
 from umbel.decisions.questions import Questions, read_questions
-from umbel.errors import InputError
+from umbel.errors import InputError, UmbelWarning
 from umbel.io.tables.table import TEXT_COLUMNS, Row, Table, TableOptions
 from umbel.labelling.answering import Answerer, item_of
 from umbel.labelling.column_choice import SAMPLE_ROWS, choose_states, is_document
 from umbel.labelling.task import answer_columns
+from umbel.support.notices import warn
 
 
 class Labeller:
@@ -63,7 +63,7 @@ class Labeller:
 
         def cells(answers: Answers | str, note: str) -> list[Any]:
             if note and not has_documents:  # there is no column for it
-                warnings.warn(f"a document among the rows was not read in full: {note}", stacklevel=2)
+                warn(UmbelWarning(f"a document among the rows was not read in full: {note}"))
             return columns.cells(answers, note)
 
         answerer = Answerer(self._decider, self._questions, cells, len(columns.kinds), self._evidence)

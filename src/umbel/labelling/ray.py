@@ -14,7 +14,7 @@ import numpy as np
 
 from umbel.errors import ModelError, UmbelError
 from umbel.labelling.answering import RowState
-from umbel.labelling.task import Entry, Task, entry_answerer
+from umbel.labelling.task import Entry, Task
 from umbel.runtime.loader import Loader, LoadSettings, ModelChoice, Source
 from umbel.support.extras import needed
 
@@ -84,7 +84,7 @@ class Worker:
             if model.fingerprint_for(plan.task.questions) != plan.fingerprint:
                 raise ModelError("its model has another fingerprint; all machines need the same Umbel and weights")
             columns = plan.task.columns(model, plan.header, notes=plan.notes)
-            self._answerer = entry_answerer(model, plan.task.questions, columns)
+            self._answerer = plan.task.answerer(model, columns)
         except UmbelError as error:
             self._problem = f"a worker cannot answer: {error}"
 

@@ -60,7 +60,7 @@ class StateColumns:
         """The file, other than the table, from which the row's state is read."""
         if self.table.kind == "folder":
             return self.table.folder / str(row.cells[0])
-        return None if self.image is None else _path(row.cells[self.image], self.table.folder)
+        return None if self.image is None else path_in(row.cells[self.image], self.table.folder)
 
     def has_images(self) -> bool:
         if self.table.kind == "folder":
@@ -106,7 +106,7 @@ def is_pillow(cell: Any) -> bool:
     return hasattr(cell, "getexif")
 
 
-def _path(cell: Any, folder: Path) -> Path | None:
+def path_in(cell: Any, folder: Path) -> Path | None:
     """The file that a cell of the image column names, unless it holds the image itself or an address."""
     is_path = isinstance(cell, str) and cell.strip() and not cell.startswith(IMAGE_STARTS) and "://" not in cell[:10]
     return folder / os.path.expanduser(cell.strip()) if is_path else None
@@ -119,5 +119,5 @@ def _picture(cell: Any, folder: Path) -> Image | None:
     if is_blank(cell) or isinstance(cell, float):  # NaN
         return None
     if isinstance(cell, str):
-        return Image(_path(cell, folder) or decoded(cell))
+        return Image(path_in(cell, folder) or decoded(cell))
     return cell if isinstance(cell, Image) else Image(cell)

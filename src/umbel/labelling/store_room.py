@@ -10,11 +10,11 @@ from umbel.decisions.prompt_options import QUESTION_FIRST
 from umbel.decisions.questions import Questions
 from umbel.engine.store import StoredStates
 from umbel.errors import InputError
-from umbel.io.store_folder import BLOCK_BYTES, StoreFolder, in_units
+from umbel.io.store_folder import BLOCK_BYTES, StoreFolder
 from umbel.labelling.answering import RowState
 from umbel.labelling.stored_answers import record_name
 from umbel.runtime import Runtime
-from umbel.support.plurals import counted
+from umbel.support.plurals import counted, in_units
 from umbel.support.progress import Say
 from umbel.tree.ids import Ids
 

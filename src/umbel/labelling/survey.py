@@ -67,10 +67,26 @@ def say_how_it_is_read(states: StateColumns, reading: TableOptions, say: Say) ->
     table = states.table
     for note in table.notes:
         say(f"{table.source}: {note}")
+    for flag in _idle_flags(reading, table.kind):
+        say(f"{flag} has no effect on {table.source}")
     if states.texts and not reading.text_columns and "questions" not in table.header:
         title = table.header[states.texts[0]]
         if loosely(title) != "text":
             say(f"reading the column {title!r}")
+
+
+def _idle_flags(reading: TableOptions, kind: str) -> list[str]:
+    """The flags that were given, but that a table of this kind has no use for."""
+    is_idle = {
+        "--sheet": reading.sheet is not None and kind != "workbook",
+        "--separator": reading.separator is not None and kind != "csv",
+        "--quotes": reading.quotes is not None and kind != "csv",
+        "--header-line": reading.header_line is not None and kind in ("parquet", "folder"),
+        "--encoding": reading.encoding is not None and kind in ("parquet", "workbook"),
+        "--text-column": bool(reading.text_columns) and kind == "folder",
+        "--image-column": reading.image_column is not None and kind == "folder",
+    }
+    return [flag for flag in is_idle if is_idle[flag]]
 
 
 def _size_and_time(path: Path) -> tuple[int, int] | None:

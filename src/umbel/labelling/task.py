@@ -67,7 +67,7 @@ class Task:
         )
 
     def answerer(self, model: Runtime, columns: Columns) -> Answerer[Entry]:
-        return entry_answerer(model, self.questions, columns)
+        return _entry_answerer(model, self.questions, columns)
 
 
 def answer_columns(
@@ -84,7 +84,7 @@ def answer_columns(
     return Columns(questions, header, probabilities, decider.has_windows, notes, certified, evidence)
 
 
-def entry_answerer(model: Runtime, questions: Mapping[str, Question], columns: Columns) -> Answerer[Entry]:
+def _entry_answerer(model: Runtime, questions: Mapping[str, Question], columns: Columns) -> Answerer[Entry]:
     """An `Answerer` that gives an `Entry` for each row."""
     option_names = {
         name: kind_of(question).option_names(question)

@@ -14,7 +14,7 @@ from umbel.io.tables.table import IMAGE_COLUMN, Row, Table, loosely
 from umbel.io.tables.writing import format_of
 from umbel.labelling.columns import FILE, LINE
 from umbel.labelling.outputs import check_header_fits, publish
-from umbel.labelling.state_columns import IMAGE_ENDINGS, StateColumns
+from umbel.labelling.state_columns import IMAGE_ENDINGS, StateColumns, path_in
 from umbel.labelling.worksheet_format import CHECKED, FORMAT, FORMATS, TEXT, Origin, is_formula, protected
 from umbel.support.progress import Say
 
@@ -36,6 +36,8 @@ class Worksheet:
     """
 
     def __init__(self, path: Path, origin: Origin, states: StateColumns, work_titles: Sequence[str]) -> None:
+        if states.are_requests and states.has_images():
+            raise InputError(f"the {origin} cannot hold the images of requests; use a table with --image-column")
         self.path = path
         self._origin = origin
         self._states = states
@@ -90,8 +92,11 @@ class Worksheet:
             state, _ = states.of(row)
             return as_text(state), None
         state, _ = replace(states, image=None).of(row)
-        image = self._name_of(file) if file else row.cells[states.image]
-        return as_text(state), image.get("bytes") if isinstance(image, dict) else image
+        image = row.cells[states.image]
+        if isinstance(image, dict):  # as data sets on the hub have it
+            image = image.get("bytes") or image.get("path")
+            file = path_in(image, states.table.folder)
+        return as_text(state), self._name_of(file) if file else image
 
     def _name_of(self, file: Path) -> str:
         """The file's path from the worksheet's folder, spelt so that no spreadsheet takes it for a formula."""

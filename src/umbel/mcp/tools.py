@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -20,6 +21,7 @@ from umbel.decisions.passage import Passage
 from umbel.decisions.questions import Question, as_wire, read_questions
 from umbel.errors import InputError, UmbelError
 from umbel.io.documents import read_document
+from umbel.io.documents.states import state_in
 from umbel.mcp.folders import AllowedFolders
 from umbel.runtime import Runtime
 from umbel.support.deferred import Deferred
@@ -132,7 +134,8 @@ class Tools:
     def _ask_file(self, path: str, questions: dict[str, Question], passages: int | None) -> FileResult:
         try:
             document = read_document(self._folders.file(path))
-            return FileResult(path=path, answers=self._ask(document, questions, passages), notes=document.notes)
+            answers = self._ask(state_in(document, path), questions, passages)
+            return FileResult(path=path, answers=answers, notes=document.notes)
         except UmbelError as error:
             return FileResult(path=path, error=str(error))
 
@@ -140,9 +143,14 @@ class Tools:
         runtime = self._runtime.get()
         if not as_text(state).strip():
             raise InputError("the text is empty")
-        if passages is None:
-            passages = USUAL_PASSAGES if all(map(runtime.gives_evidence, questions.values())) else 0
-        return _verdicts(runtime.decider.ask(state, questions, passages))
+        by_count: defaultdict[int, dict[str, Question]] = defaultdict(dict)  # asking apart changes no answer
+        for name, question in questions.items():
+            usual = USUAL_PASSAGES if runtime.gives_evidence(question) else 0
+            by_count[usual if passages is None else passages][name] = question
+        verdicts = {}
+        for count, group in by_count.items():
+            verdicts |= _verdicts(runtime.decider.ask(state, group, count))
+        return {name: verdicts[name] for name in questions}
 
 
 def _verdicts(answers: Answers) -> dict[str, Verdict]:

@@ -9,7 +9,7 @@ from umbel.decisions.kinds import kind_of
 from umbel.decisions.questions import Question
 from umbel.runtime.runtime import Runtime
 from umbel.support import notebook
-from umbel.support.plurals import counted
+from umbel.support.plurals import counted, first_few
 
 NAMES_SHOWN = 6  # of a question's options
 
@@ -30,9 +30,7 @@ def model_html(runtime: Runtime) -> str:
 
 
 def _options(question: Question) -> str:
-    names = kind_of(question).option_names(question)
-    listed = ", ".join(names[:NAMES_SHOWN])
-    return f"{listed} and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else listed
+    return first_few(kind_of(question).option_names(question), NAMES_SHOWN)
 
 
 def _accuracy(figures: Mapping[str, Any] | None) -> str:

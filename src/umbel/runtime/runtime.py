@@ -222,10 +222,6 @@ class Runtime:
         return self.language_model.prompts
 
     @property
-    def window_tokens(self) -> int | None:
-        return self.language_model.window_tokens if self.has_windows else None
-
-    @property
     def scorer(self) -> Scorer | None:
         return self.language_model.scorer
 

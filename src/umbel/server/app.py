@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from umbel.server.access_log import ID_HEADER, AccessLog
@@ -22,6 +23,7 @@ from umbel.server.service import Service
 from umbel.server.settings import Access
 from umbel.support.version import VERSION
 
+CLIENT_LEFT = 499  # a status for the log; nobody is there to read it
 EXPOSED_HEADERS = (ID_HEADER, STATE_HEADER, REUSED_HEADER, "retry-after", "server-timing")  # to other sites' pages
 # A browser cannot send a key for these. They are the same on every server.
 REFERENCE_FILES = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
@@ -37,7 +39,7 @@ def build_app(service: Service, access: Access, loopback: bool, load: Callable[[
         redoc_url=None,
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _reply_to_error),
+        exception_handlers=dict.fromkeys((Refusal, ClientDisconnect, HTTPException, Exception), _reply_to_error),
     )
     metrics = Metrics(service)
     add_routes(api, service, metrics, load)
@@ -77,6 +79,8 @@ async def _reply_to_error(request: Request, error: Exception) -> Response:
     """Puts any error into the wire format."""
     if isinstance(error, Refusal):
         return error.reply()
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):
         error_type = "not_found_error" if error.status_code == 404 else "api_usage_error"
         hint = "; a base URL must not end in /v1" if request.scope["path"].startswith("/v1/v1/") else ""

@@ -30,7 +30,6 @@ FILES_AT_ONCE = 2
 def add_playground_routes(app: FastAPI, service: Service) -> list[str]:
     """Returns the routes that it has added."""
     limits = service.limits
-    bodies = Uploads(limits.max_body_bytes, "--max-body-bytes", limits.upload_seconds)
     files = Uploads(limits.max_file_bytes, "--max-file-bytes", limits.upload_seconds, FILES_AT_ONCE)
     reader = ThreadPoolExecutor(1, "document")  # a slow file must not hold up the helpers
     reading = asyncio.Semaphore(FILES_AT_ONCE)
@@ -49,7 +48,7 @@ def add_playground_routes(app: FastAPI, service: Service) -> list[str]:
 
         Typing must not start a download, so a decoder that a question awaits is loaded only with `load`.
         """
-        body = await bodies.read(request)
+        body = await service.uploads.read(request)
         with service.place_in_queue():
             parsed = await service.off_loop(parse_body, body, request.headers, limits)
             asked = await service.off_loop(validated, AskRequest, parsed.json_object())

@@ -1,18 +1,21 @@
 """Answers requests to rank documents, in the shape that Cohere's and Jina's clients use."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from umbel.decisions.content import Content, as_text
-from umbel.engine.job import Job, Outcome
-from umbel.generation.ranking import Query, Ranker, best_first
+from umbel.engine.engine import Engine
+from umbel.engine.job import Job
+from umbel.generation.ranking import DOCUMENTS_IN_A_RUN, Query, best_first
 from umbel.runtime import Runtime
 from umbel.server.body import ParsedBody
+from umbel.server.chunks import WHOLE
 from umbel.server.preparation import check_long_text, loading_decoder, refusing
 from umbel.server.replies import invalid, too_many_tokens
 from umbel.server.schemas import RerankRequest, validated
 from umbel.server.service import Served, Service, Work
 from umbel.server.settings import Limits
+from umbel.support.batching import batches
 
 WHOLE_REQUEST = "the documents, each with the query,"
 READOUT = "rank"  # in the log
@@ -25,15 +28,20 @@ async def rerank(service: Service, body: ParsedBody) -> Served:
         with loading_decoder(runtime):
             await service.load(lambda: runtime.ranker)
     query, jobs = await service.off_loop(_prepare, request, runtime, service.limits)
-    outcomes = await service.run(runtime.engine, jobs) if jobs else {}
-    results = await service.off_loop(_results, request, runtime.ranker, query, outcomes)
+    scores = []
+    reused_tokens = 0
+    for batch in await service.off_loop(_in_rounds, runtime.engine, jobs):
+        outcomes = (await service.run(runtime.engine, batch)).values()
+        scores += await service.off_loop(runtime.ranker.scores, query, outcomes)
+        reused_tokens += sum(outcome.reused_tokens for outcome in outcomes)
+    results = await service.off_loop(_results, request, scores)
 
     work = Work(
         model=name,
         readouts=[READOUT],
         input_tokens=sum(max(job.path_lengths()) for job in jobs),
         state_tokens=sum(len(job.stem) for job in jobs),
-        reused_tokens=sum(outcome.reused_tokens for outcome in outcomes.values()),
+        reused_tokens=reused_tokens,
     )
     service.reused_tokens += work.reused_tokens
     fingerprint = runtime.language_model.fingerprint_in(runtime.language_model.version)
@@ -77,19 +85,21 @@ def _content(request: RerankRequest, index: int) -> Content:
         return document
     fields = request.rank_fields or ["text"]
     for field in fields:
-        if field not in document:
+        if document.get(field) is None:
             raise invalid(f"it has no {field!r}; name the fields to read in rank_fields", ["documents", index])
     content: Content = document[fields[0]] if len(fields) == 1 else {field: document[field] for field in fields}
     return content
 
 
-def _results(
-    request: RerankRequest, ranker: Ranker, query: Query, outcomes: Mapping[Job, Outcome]
-) -> list[dict[str, Any]]:
-    """`outcomes` are in the order of the documents."""
-    ranked = best_first([ranker.score(query, outcome) for outcome in outcomes.values()])
+def _in_rounds(engine: Engine, jobs: Sequence[Job]) -> list[list[Job]]:
+    """Groups that the scheduler can each run as one forest. A long document is a group by itself."""
+    tokens_left = [max(job.path_lengths()) - engine.cached_depth(job) for job in jobs]
+    return list(batches(jobs, tokens_left, DOCUMENTS_IN_A_RUN, WHOLE))
+
+
+def _results(request: RerankRequest, scores: Sequence[float]) -> list[dict[str, Any]]:
     results = []
-    for index, score in ranked[: request.top_n]:
+    for index, score in best_first(scores)[: request.top_n]:
         result: dict[str, Any] = {"index": index, "relevance_score": score}
         if request.return_documents:
             result["document"] = {"text": as_text(_content(request, index))}

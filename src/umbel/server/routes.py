@@ -14,7 +14,7 @@ from umbel.errors import UmbelError
 from umbel.server import schemas
 from umbel.server.access_log import log, note_work
 from umbel.server.asking import Asking
-from umbel.server.body import ParsedBody, Uploads, parse_body
+from umbel.server.body import ParsedBody, parse_body
 from umbel.server.catalogue import Catalogue
 from umbel.server.metrics import Metrics
 from umbel.server.replies import JsonReply, refusal
@@ -26,7 +26,6 @@ Handler = Callable[[ParsedBody], Awaitable[Served]]
 
 STATE_HEADER = "x-umbel-state-tokens"
 REUSED_HEADER = "x-umbel-reused-tokens"
-CLIENT_LEFT = 499  # a status for the log; nobody is there to read it
 REFUSAL_CAUSES = {
     400: "Too many tokens (`max_tokens_exceeded`), an image or a box that cannot be used, or damaged compression",
     401: "The API key is missing or wrong",
@@ -75,7 +74,6 @@ def add_routes(app: FastAPI, service: Service, metrics: Metrics, load: Callable[
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
-    uploads = Uploads(service.limits.max_body_bytes, "--max-body-bytes", service.limits.upload_seconds)
     asking = Asking(service)
 
     def add(
@@ -86,7 +84,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         returns: type[schemas.Schema] = schemas.AskResponse,
     ) -> None:
         async def endpoint(request: Request) -> Response:
-            return await _respond(request, uploads, service, handler)
+            return await _respond(request, service, handler)
 
         # The endpoint reads the body by itself, so FastAPI has to be told what it holds.
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{takes.__name__}"}}}
@@ -114,18 +112,15 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
         add(path, summary, partial(rerank, service), takes=schemas.RerankRequest, returns=schemas.RerankResponse)
 
 
-async def _respond(request: Request, uploads: Uploads, service: Service, handler: Handler) -> Response:
+async def _respond(request: Request, service: Service, handler: Handler) -> Response:
     """Receives the body, takes a place in the queue, and answers."""
 
     async def parse_and_answer(body: bytes) -> Served:
         return await handler(await service.off_loop(parse_body, body, request.headers, service.limits))
 
-    try:
-        body = await uploads.read(request)
-        with service.place_in_queue():
-            served = await _until_client_leaves(request, parse_and_answer(body))
-    except ClientDisconnect:
-        return Response(status_code=CLIENT_LEFT)
+    body = await service.uploads.read(request)
+    with service.place_in_queue():
+        served = await _until_client_leaves(request, parse_and_answer(body))
     note_work(request, served.work)
     headers = {STATE_HEADER: str(served.work.state_tokens), REUSED_HEADER: str(served.work.reused_tokens)}
     return JsonReply(served.body, headers=headers)

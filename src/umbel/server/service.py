@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from umbel.engine.engine import Engine
 from umbel.engine.job import Job, Outcome
+from umbel.server.body import Uploads
 from umbel.server.catalogue import Catalogue
 from umbel.server.image_work import ImageWork, uncached_tiles
 from umbel.server.replies import overloaded
@@ -47,6 +48,7 @@ class Service:
     def __init__(self, catalogue: Catalogue, limits: Limits, tokens_per_second: float) -> None:
         self.catalogue = catalogue
         self.limits = limits
+        self.uploads = Uploads(limits.max_body_bytes, "--max-body-bytes", limits.upload_seconds)
         self.scheduler = Scheduler()
         self.image_work = ImageWork()
         self.accepted = 0  # requests that are not yet answered

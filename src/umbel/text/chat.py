@@ -104,7 +104,7 @@ class ChatTemplate:
         if not self.exists:
             return None
         with suppress(ModelError):
-            if MESSAGE in self._conversation(None, reply=None):
+            if MESSAGE in self._conversation(reply=None):
                 return None
         with suppress(ModelError):
             blanks = self._blanks(["query", "document"])
@@ -112,14 +112,14 @@ class ChatTemplate:
                 return blanks
         return None
 
-    def frame(self, system: str | None = None) -> Frame:
+    def frame(self) -> Frame:
         """The frame in which the template itself shows a reply that comes without thinking."""
-        prompt = self.prompt_frame(system)
+        prompt = self.prompt_frame()
         if not self.exists:
             return prompt
         after = prompt.after
         end_of_reply = prompt.end_of_reply
-        before_reply, after_reply = self._around_reply(system)
+        before_reply, after_reply = self._around_reply()
         if before_reply.startswith(after):  # it may go on to say which kind of reply this is
             after = before_reply
         after = _without_thought(after)
@@ -131,29 +131,29 @@ class ChatTemplate:
         reply_space = " " if after.endswith(" ") else ""
         return Frame(prompt.before, after.removesuffix(reply_space), end_of_reply, reply_space)
 
-    def prompt_frame(self, system: str | None = None) -> Frame:
+    def prompt_frame(self) -> Frame:
         """The template's prompt just as it is, with `eos_token` as the end of a reply. Older adapters rely on it."""
         if not self.exists:
-            before = self._tokens.get("bos_token", "") + (f"{system}\n\n" if system else "")
+            before = self._tokens.get("bos_token", "")
             return Frame(before=before, after="\n", end_of_reply="\n")
-        rendered = self._conversation(system, reply=None)
+        rendered = self._conversation(reply=None)
         if rendered.count(MESSAGE) != 1:
             raise ModelError(f"the chat template of {self._name} does not show a user's message exactly once")
         before, after = rendered.split(MESSAGE)
         return Frame(before=before, after=after, end_of_reply=self._tokens.get("eos_token", "\n"))
 
-    def _around_reply(self, system: str | None) -> tuple[str, str]:
+    def _around_reply(self) -> tuple[str, str]:
         """What stands between a message and its reply, and after that. Both are empty if it shows no replies."""
         try:
-            _, _, after_message = self._conversation(system, REPLY).partition(MESSAGE)
+            _, _, after_message = self._conversation(REPLY).partition(MESSAGE)
         except ModelError:
             return "", ""
         before_reply, reply, after_reply = after_message.partition(REPLY)
         return (before_reply, after_reply) if reply else ("", "")
 
-    def _conversation(self, system: str | None, reply: str | None) -> str:
-        texts = {"system": system, "user": MESSAGE, "assistant": reply}
-        return self._render_turns([(role, text) for role, text in texts.items() if text is not None], MESSAGE)
+    def _conversation(self, reply: str | None) -> str:
+        replies = [] if reply is None else [("assistant", reply)]
+        return self._render_turns([("user", MESSAGE), *replies], MESSAGE)
 
     def _blanks(self, roles: Sequence[str]) -> Blanks:
         turns = [(role, f"0UMBEL-MESSAGE-{index}-0") for index, role in enumerate(roles)]

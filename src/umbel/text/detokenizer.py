@@ -6,6 +6,7 @@ from tokenizers.decoders import DecodeStream
 
 from umbel.text.tokenizer import Tokenizer
 from umbel.tree.ids import Ids
+from umbel.tree.tokens import is_image
 
 CONTEXT_TOKENS = 4  # some tokenizers decode a token differently at the start of a text
 BROKEN_LETTER = "\N{REPLACEMENT CHARACTER}"
@@ -15,7 +16,8 @@ class Detokenizer:
     """The text of one sample. It holds back an incomplete letter, and text that may be the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Ids, stops: Sequence[str]) -> None:
-        context = [token for token in prompt[-CONTEXT_TOKENS:].tolist() if token >= 0]  # image tokens are negative
+        last = prompt[-CONTEXT_TOKENS:]
+        context = last[~is_image(last)].tolist()
         if tokenizer.decode(context).endswith(BROKEN_LETTER):
             context = []  # the stream would repeat the prompt's text
         self._tokenizer = tokenizer

@@ -13,7 +13,6 @@ class Framing(NamedTuple):
     """A frame, and the tokenizer that goes with it."""
 
     frame: Frame
-    system: str | None  # the system prompt that stands in the frame, if it is not the template's own
     tokenizer_json: str | None
     keeps_added_words: bool  # see `Tokenizer`
     template: ChatTemplate
@@ -28,17 +27,17 @@ class Framing(NamedTuple):
         return [*parts, reply_space] if reply_space else parts
 
 
-def read_framing(base: Folder, adapter: Folder | None = None, system: str | None = None) -> Framing:
+def read_framing(base: Folder, adapter: Folder | None = None) -> Framing:
     """An adapter's own template and tokenizer win over the base model's."""
     template = ChatTemplate(base, adapter) if adapter else ChatTemplate(base)
     has_tokenizer = adapter if adapter and adapter.has(TOKENIZER) else base
     ranking = template.ranking()
-    frame = PLAIN_FRAME if ranking else template.frame(system)
+    frame = PLAIN_FRAME if ranking else template.frame()
     tokenizer_json = has_tokenizer.text(TOKENIZER)
-    return Framing(frame, system, tokenizer_json, keeps_added_words=True, template=template, ranking=ranking)
+    return Framing(frame, tokenizer_json, keeps_added_words=True, template=template, ranking=ranking)
 
 
 def read_first_framing(base: Folder) -> Framing:
     """The framing of Umbel 0.2.0, which the adapters that it trained rely on."""
     template = ChatTemplate(base)
-    return Framing(template.prompt_frame(), None, base.text(TOKENIZER), keeps_added_words=False, template=template)
+    return Framing(template.prompt_frame(), base.text(TOKENIZER), keeps_added_words=False, template=template)

@@ -7,14 +7,14 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import tokenizers
 import xxhash
 
-from umbel.errors import ContextError, InputError, ModelError
+from umbel.errors import ContextError, ModelError
 from umbel.models.bert import Bert
 from umbel.ops.interface import Floats, Ops
 from umbel.support.batching import batches
 from umbel.text.sentence_layout import SentenceLayout, read_layout
+from umbel.text.tokenizer import check_encodable, control_names, read_tokenizer
 from umbel.tree.ids import Ids, join
 from umbel.weights.checkpoint import Checkpoint
 from umbel.weights.config import Config
@@ -41,21 +41,11 @@ class SentenceTokenizer:
     """Cuts a text into pieces of about equal length. The name of a control token in it stays text."""
 
     def __init__(self, definition: str, layout: SentenceLayout, network: Bert) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises no narrower type
-            raise ModelError(f"tokenizer.json cannot be read: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = read_tokenizer(definition)
         self._tokenizer.encode_special_tokens = True
         if self._tokenizer.get_vocab_size() > network.vocabulary:
             raise ModelError(f"the tokenizer has more than the encoder's {network.vocabulary} tokens")
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._control_names = {
-            token: entry.content
-            for token, entry in added.items()
-            if entry.special and "unk" not in entry.content.lower()
-        }
+        self._control_names = control_names(self._tokenizer)
         self._lower_case = layout.lower_case
         frame = self._tokenizer.encode("").ids
         if len(frame) != 2:
@@ -82,10 +72,7 @@ class SentenceTokenizer:
         return [join(self._before, ids[first:end], self._after) for first, end in pairwise(edges)]
 
     def _ids(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text holds a lone surrogate, U+{ord(text[error.start]):X}") from error
+        check_encodable(text)
         ids = self._plain_ids(text.lower() if self._lower_case else text)
         if self._control_names.keys().isdisjoint(ids):
             return ids

@@ -28,17 +28,12 @@ class Tokenizer:
     """
 
     def __init__(self, definition: str, vocabulary: int, keeps_added_words: bool = False) -> None:
-        try:
-            self._markup = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises no narrower type
-            raise ModelError(f"tokenizer.json cannot be read: {error}") from error
-        self._markup.no_truncation()
-        self._markup.no_padding()
+        self._markup = read_tokenizer(definition)
         self._vocabulary = vocabulary
         self._text = _text_tokenizer(self._markup)
         self._renumbered = _add_words(self._markup, self._text) if keeps_added_words else {}
         self._added_tokens = set(self._markup.get_added_tokens_decoder())
-        self._control_tokens = _control_tokens(self._markup)
+        self._control_tokens = set(control_names(self._markup))
         self.start = _start_tokens(self._markup)  # they go before a raw text
 
     def markup(self, text: str) -> list[int]:
@@ -106,10 +101,7 @@ class Tokenizer:
         return ids
 
     def _text_ids(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text holds a lone surrogate, U+{ord(text[error.start]):X}") from error
+        check_encodable(text)
         encoding = self._text.encode_batch([text], add_special_tokens=False)[0]  # the batch call frees the GIL
         ids: list[int] = encoding.ids
         if self._renumbered:
@@ -162,10 +154,29 @@ def _without_leading_space(step: dict[str, Any]) -> dict[str, Any]:
     return {key: turned_off.get(key, value) for key, value in step.items()}
 
 
-def _control_tokens(markup: tokenizers.Tokenizer) -> set[int]:
-    """Returns the special tokens, except the one for an unknown letter, which text may give."""
-    added = markup.get_added_tokens_decoder()
-    return {token for token, entry in added.items() if entry.special and "unk" not in entry.content.lower()}
+def read_tokenizer(definition: str) -> tokenizers.Tokenizer:
+    """Takes the text of a tokenizer.json. The tokenizer neither cuts nor pads, whatever that says."""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"tokenizer.json cannot be read: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds a lone surrogate, U+{ord(text[error.start]):X}") from error
+
+
+def control_names(tokenizer: tokenizers.Tokenizer) -> dict[int, str]:
+    """Returns the special tokens' names by their ids, except the one for an unknown letter, which text may give."""
+    added = tokenizer.get_added_tokens_decoder()
+    special = {token: entry.content for token, entry in added.items() if entry.special}
+    return {token: name for token, name in special.items() if "unk" not in name.lower()}
 
 
 def _start_tokens(markup: tokenizers.Tokenizer) -> list[int]:

@@ -99,10 +99,9 @@ def read_dataset(
 
 
 def read_datasets(
-    sources: Sequence[TableSource], questions: Mapping[str, Question] | None, reading: TableOptions, say: Say
+    sources: Sequence[TableSource], questions: Mapping[str, Question], reading: TableOptions, say: Say
 ) -> Dataset:
     """Reads any number of labelled tables as one. A label replaces those that earlier tables give the same text."""
-    questions = questions or {}
     if len(sources) == 1:
         parts = [read_dataset(sources[0], questions, reading, say)]
     else:

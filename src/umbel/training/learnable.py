@@ -8,7 +8,7 @@ from umbel.decisions.kinds import kind_of
 from umbel.decisions.questions import Question, images_of, wording
 from umbel.decisions.readouts.heads import suits_shared_head
 from umbel.errors import InputError
-from umbel.support.plurals import counted
+from umbel.support.plurals import counted, first_few
 from umbel.training.data import Dataset, Example, by_state
 
 MIN_STATES = 10
@@ -91,16 +91,11 @@ def small_class_notes(name: str, question: Question, counts: Sequence[float], kn
         return
     if unseen := [repr(option) for option, count in options.items() if not count]:
         outcome = "knows that only from its name and description" if knows_names else "cannot learn when that is right"
-        yield f"{name!r} has no row for {_listed(unseen)}, so its head {outcome}"
+        yield f"{name!r} has no row for {first_few(unseen, NAMES_IN_A_NOTE)}, so its head {outcome}"
     small = sorted((count, option) for option, count in options.items() if 0 < count < MIN_CLASS_STATES)
     if small:
-        listed = _listed([f"{option!r} ({counted(round(count), 'row')})" for count, option in small])
+        listed = first_few([f"{option!r} ({counted(round(count), 'row')})" for count, option in small], NAMES_IN_A_NOTE)
         yield f"{name!r} has too few rows to learn {listed} well; aim for {MIN_CLASS_STATES} or more of each"
-
-
-def _listed(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:NAMES_IN_A_NOTE])
-    return f"{listed} and {len(names) - NAMES_IN_A_NOTE} more" if len(names) > NAMES_IN_A_NOTE else listed
 
 
 class HeadQuestions(NamedTuple):

@@ -87,7 +87,7 @@ class Recipe:
         self._check_loops()
 
     def _check_heads(self) -> None:
-        misplaced = [name for name in self._given(HEAD_SETTINGS) if getattr(self, name) != NO_ENCODER]
+        misplaced = [name for name in self._given(HEAD_SETTINGS) if name != "encoder" or self.encoder != NO_ENCODER]
         if self.tunes_weights and misplaced:
             raise InputError(f"{_flag(misplaced[0])} applies to --method head only")
         for name in ("encoder", "teacher"):

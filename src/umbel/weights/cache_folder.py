@@ -10,10 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from umbel.errors import InputError
 from umbel.io.sealed import is_trusted
+from umbel.support.plurals import in_units
 from umbel.weights.packed_file import PackedCheckpoint, read_packed, write_packed
 
 log = logging.getLogger("umbel")
@@ -86,7 +85,7 @@ class CacheFolder:
                 *(self.path, error.strerror or error, FOLDER_VARIABLE, OFF),
             )
         else:
-            log.warning("umbel: kept %s of packed weights in %s, for a quick start", _bytes(packed.nbytes), self.path)
+            log.warning("umbel: kept %s of packed weights in %s, for a quick start", in_units(packed.nbytes), self.path)
 
     def _entry(self, key: str) -> Path:
         return self.path / f"{key}{ENTRY_ENDING}"
@@ -94,7 +93,7 @@ class CacheFolder:
     def _make_room(self, key: str, size: int) -> None:
         """Evicts until `size` more bytes fit the budget. It evicts nothing for an entry that will not be written."""
         if size > self.budget:
-            raise OSError(f"they take {_bytes(size)}, and {BUDGET_VARIABLE} allows {_bytes(self.budget)}")
+            raise OSError(f"they take {in_units(size)}, and {BUDGET_VARIABLE} allows {in_units(self.budget)}")
         # Under the lock, any draft is that of a process that was killed.
         for useless in (*self.path.glob(f"*{DRAFT_ENDING}"), self._entry(key)):
             useless.unlink(missing_ok=True)
@@ -110,7 +109,7 @@ class CacheFolder:
                 freed += sizes[entry]
         free = shutil.disk_usage(self.path).free + freed
         if 2 * size > free:
-            raise OSError(f"they take {_bytes(size)}, more than half of the {_bytes(free)} that are free")
+            raise OSError(f"they take {in_units(size)}, more than half of the {in_units(free)} that are free")
         for entry in leaving:
             entry.unlink(missing_ok=True)  # a process that has mapped it keeps it
 
@@ -123,7 +122,3 @@ class CacheFolder:
             os.replace(draft, self._entry(key))
         finally:
             Path(draft).unlink(missing_ok=True)
-
-
-def _bytes(count: int) -> str:
-    return tqdm.format_sizeof(count, suffix="B")

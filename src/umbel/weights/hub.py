@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-from tqdm import tqdm
-
 from umbel.errors import ModelError, UmbelError, UnsupportedError
+from umbel.support.plurals import in_units
 
 log = logging.getLogger("umbel")
 
@@ -66,10 +65,10 @@ class HubSnapshot:
         free = shutil.disk_usage(self.path).free
         if size > free:
             raise ModelError(
-                f"{self.name} needs {_bytes(size)} of disk, but {cache} has {_bytes(free)} free; "
+                f"{self.name} needs {in_units(size)} of disk, but {cache} has {in_units(free)} free; "
                 "make room, or set HF_HOME to a folder on another disk"
             )
-        log.warning("umbel: downloading %s (%s) to %s", self.name, _bytes(size), cache)
+        log.warning("umbel: downloading %s (%s) to %s", self.name, in_units(size), cache)
 
 
 def is_hub_name(name: str) -> bool:
@@ -147,7 +146,3 @@ def _naming_failures(name: str, revision: str | None) -> Iterator[None]:
             ) from error
         first_line = (str(cause).strip() or type(error).__name__).splitlines()[0]
         raise ModelError(f"{name} could not be downloaded; check the name and the network ({first_line})") from error
-
-
-def _bytes(count: int) -> str:
-    return tqdm.format_sizeof(count, suffix="B")

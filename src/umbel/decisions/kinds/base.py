@@ -14,6 +14,7 @@ from umbel.decisions.rich_text import RichText
 from umbel.decisions.style import Style
 from umbel.errors import InputError
 from umbel.images.image import Edges
+from umbel.support.plurals import first_few
 
 MAX_OPTIONS = 255
 PROBABILITY = {"ge": 0, "le": 1}  # a field's bounds, for the wire schema
@@ -213,10 +214,7 @@ class OptionKind(Kind[Q, A]):
 
     def known_labels(self, question: Q) -> str:
         """The labels that `find_option` takes, for a message."""
-        names = self.option_names(question)
-        listed = ", ".join(map(repr, names[:NAMES_IN_A_MESSAGE]))
-        unlisted = len(names) - NAMES_IN_A_MESSAGE
-        return f"{listed} and {unlisted} more" if unlisted > 0 else listed
+        return first_few(list(map(repr, self.option_names(question))), NAMES_IN_A_MESSAGE)
 
     def read_label(self, question: Q, value: object, target: object = None) -> Label | None:
         # An option may be named "N/A", so options come before the words for a missing label.

@@ -147,10 +147,10 @@ def _column_types(table: Table) -> list[type]:
                 cell_types[column].add(type(cell))
             if type(cell) is int:
                 largest_ints[column] = max(largest_ints[column], abs(cell))
-    return list(map(_common_type, cell_types, largest_ints))
+    return list(map(common_type, cell_types, largest_ints))
 
 
-def _common_type(cell_types: set[type], largest_int: int) -> type:
+def common_type(cell_types: set[type], largest_int: int) -> type:
     if cell_types == {int, float} and largest_int <= MAX_EXACT_FLOAT:
         return float
     if len(cell_types) == 1 and cell_types <= ARROW_TYPES.keys() and largest_int <= MAX_INT64:

@@ -48,7 +48,7 @@ def read_rope(
     has_whole_pairs = channels % 2 == 0 and 0 < channels <= head_dim
     if not has_whole_pairs or not 1 < theta < 1e30 or settings.get("factor", float, 1.0) <= 0:
         raise ModelError(f"config.json: RoPE cannot turn {channels} channels with rope_theta {theta} and its factor")
-    rope = scaling(settings, _periods(theta, channels))
+    rope = scaling(settings.replace(rope_theta=theta), _periods(theta, channels))
     return replace(rope, axes=_interleaved_axes(settings, pairs=channels // 2))
 
 

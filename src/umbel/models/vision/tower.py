@@ -33,7 +33,7 @@ class Tower:
         """Returns a row for each cell: its embedding, and beside it what each of the decoder's first layers adds."""
         ops = self.ops
         positions = self.patches.positions(tile)
-        plan = Plan(lengths=(positions.shape[1],), links=(-1,), depths=(0,), keep=(False,), positions=positions)
+        plan = Plan.of_one_run(positions)
         layout = ops.layout(plan)
         with ops.inference():
             pixels = ops.from_numpy(self.patches.values(tile))

@@ -66,7 +66,7 @@ class NativeOps(Ops):
     def peak_flops(self) -> float:
         return self.peak(GENERIC_PEAK_ROUNDS if self.name == "generic" else PEAK_ROUNDS)
 
-    def peak(self, rounds: int = PEAK_ROUNDS) -> float:
+    def peak(self, rounds: int) -> float:
         """Measures operations per second over `rounds` of multiply-adds in registers, on all threads."""
         return self._cpu.peak(rounds, self._precision)
 

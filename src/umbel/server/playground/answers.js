@@ -42,13 +42,13 @@ function barList(answer, bars) {
   return [...bars.slice(0, MOST_BARS).map(bar), element("details", {}, summary, ...rest.map(bar))];
 }
 
-function badges(answer, isCurrent) {
+function badges(answer, isCurrent, isTrained) {
   const badge = (text, className, title) => element("span", { className: `badge ${className}`, title }, text);
   return [
     !isCurrent && badge("out of date", "alarm", "Something has changed since this was asked. Ask again."),
     answer.x_sure === true && badge("sure", "good", "The model's certificate bounds how often such answers are wrong."),
     answer.x_sure === false && badge("not sure", "alarm", "The model's certificate does not cover this answer. Have a person check it."),
-    answer.x_readout !== "base" && badge("trained", "", "The model was trained for this question."),
+    isTrained && badge("trained", "", "The model was trained for this question."),
   ].filter(Boolean);
 }
 
@@ -63,11 +63,11 @@ function passageList(passages, isCurrent, onPassage) {
   return [element("ol", { className: "passages", ariaLabel: "Where the model looked" }, ...items)];
 }
 
-export function answerParts({ answer, passages }, { isCurrent, photo, onPassage }) {
+export function answerParts({ answer, passages, isTrained }, { isCurrent, photo, onPassage }) {
   const bars = barsOf(answer);
   const verdict = element("strong", {}, verdictOf(answer, bars));
   return [
-    element("p", { className: "verdict" }, verdict, ...meanOf(answer, bars), ...badges(answer, isCurrent)),
+    element("p", { className: "verdict" }, verdict, ...meanOf(answer, bars), ...badges(answer, isCurrent, isTrained)),
     ...(answer.type === "box" && isCurrent ? [boxFigure(photo, answer)] : []),
     ...barList(answer, bars),
     ...(passages ? passageList(passages, isCurrent, onPassage) : []),

@@ -35,7 +35,8 @@ export async function askAll(model, currentDocument, questions, signal) {
     for (const question of group) {
       const { x_evidence: evidence, ...answer } = reply.answers[question.id];
       const passages = evidence?.map((passage) => located(passage, asked));
-      originals.get(question).last = { answer, passages, stamp: stamp(model, asked, question) };
+      const isTrained = advice.get(question.id).is_known && answer.x_readout !== "base";
+      originals.get(question).last = { answer, passages, isTrained, stamp: stamp(model, asked, question) };
     }
     counts = { tokens: Number(headers.get("x-umbel-state-tokens")), reused: Number(headers.get("x-umbel-reused-tokens")) };
   }

@@ -85,7 +85,7 @@ export class Card {
     if (advice?.near_miss) {
       const { id, how } = advice.near_miss;
       const mend = button("Use the model's own", () => this.on.mend(this.question, id), "link");
-      parts.push(`This is nearly the model's own question "${id}", but ${how.replace("a noul", "yes or no")}. Its training and its certificate do not count here. `, mend);
+      parts.push(`This is nearly the model's own question "${id}", but ${how.replace("a noul", "yes or no")}. The model was neither trained nor certified for this version. `, mend);
     } else if (advice && !advice.is_known && model.questions.length) {
       parts.push("This is not one of the model's own questions.");
     }

@@ -6,18 +6,17 @@ import { newDocument } from "./work.js";
 
 const isPhoto = (file) => file.type.startsWith("image/");
 
-// The document that the files make of the current one: photos are added, and a text replaces the old.
-export async function withFiles(files, currentDocument, model, limits) {
+// Returns the photos among the files, and the document if there is one. `photoCount` are there already.
+export async function readFiles(files, photoCount, model, limits) {
   const texts = files.filter((file) => !isPhoto(file));
   const photoFiles = files.filter(isPhoto);
   if (texts.length > 1) throw new Problem("Open one document at a time. `umbel label` takes a whole folder.", "document");
   if (photoFiles.length && !model.takes_photos) throw new Problem(`${photoFiles[0].name} is a photo, and this model reads text only.`, "document");
-  if (currentDocument().photos.length + photoFiles.length > limits.max_images) {
+  if (photoCount + photoFiles.length > limits.max_images) {
     throw new Problem(`This server takes up to ${limits.max_images} photos at once.`, "document");
   }
   const photos = await Promise.all(photoFiles.map(newPhoto));
-  const opened = texts.length ? await readDocument(texts[0], limits) : currentDocument();
-  return { ...opened, photos: [...currentDocument().photos, ...photos] };
+  return { photos, opened: texts.length ? await readDocument(texts[0], limits) : null };
 }
 
 async function readDocument(file, limits) {

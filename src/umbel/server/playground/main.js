@@ -3,8 +3,8 @@ import { ROOT, access, call } from "./api.js";
 import { adviceOn, askAll } from "./asking.js";
 import { Problem, button, byId } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
-import { download, onFilesArriving, withFiles } from "./files.js";
-import { keepPhotos, restorePhotos } from "./photos.js";
+import { download, onFilesArriving, readFiles } from "./files.js";
+import { forgetSavedPhotos, keepPhotos, restorePhotos } from "./photos.js";
 import { boxProblems, documentProblems, questionProblems, questionsJson } from "./request.js";
 import { SNIPPETS } from "./snippets.js";
 import { eraseAll, readSaved, save } from "./storage.js";
@@ -88,26 +88,35 @@ function addQuestion() {
   cards.get(question).field("text").focus();
 }
 
-// A model's own questions take the place of those that nobody has edited.
-function chooseModel(name) {
+// The model's own questions go before those that are kept.
+function useModel(name, kept) {
   const own = server.models.find((model) => model.name === name).questions;
-  const kept = work.questions.filter(({ isReadyMade }) => !isReadyMade || !own.length);
   const added = own.filter(({ id }) => !kept.some((question) => question.id === id)).map(readyMade);
-  change(replacing({ model: name, questions: [...added, ...kept] }), added.length ? "Added the model's own questions." : "");
+  change(replacing({ model: name, questions: [...added, ...kept] }), added.length ? "The model's own questions are ready." : "");
+}
+
+// They take the place of those that nobody has edited.
+function chooseModel(name) {
+  const hasOwn = server.models.find((model) => model.name === name).questions.length;
+  useModel(name, work.questions.filter(({ isReadyMade }) => !isReadyMade || !hasOwn));
 }
 
 const openFiles = guarded(async (files) => {
   if (!files.length) return;
   await requireModel();
   say(`Opening ${files[0].name}…`);
-  const opened = await withFiles(files, () => work.document, currentModel(), server.limits);
-  change(replacing({ document: opened }), `Opened ${files.map(({ name }) => name).join(", ")}.`);
+  const { photos, opened } = await readFiles(files, work.document.photos.length, currentModel(), server.limits);
+  if (opened) perform(replacing({ document: { ...opened, photos: [...work.document.photos] } }));
+  for (const photo of photos) perform(inserting(() => work.document.photos, photo, work.document.photos.length));
+  redraw(`Opened ${files.map(({ name }) => name).join(", ")}.`);
+  keep();
   byId("sheet").scrollTop = 0;
 });
 
 async function clearAll() {
   asking?.abort();
-  change(replacing({ document: newDocument(), questions: [] }), "Cleared. Nothing is left in this browser.");
+  change(replacing({ document: newDocument(), questions: [] }), "Cleared, also from this browser's storage.");
+  forgetSavedPhotos();
   await eraseAll();
 }
 
@@ -249,7 +258,7 @@ const CLICKS = {
   export: exportQuestions,
   open: () => byId("file").click(),
   "add-photo": () => byId("photo").click(),
-  "own-questions": () => chooseModel(work.model),
+  "own-questions": () => useModel(work.model, work.questions),
   undo: () => goThroughHistory("undo", "redo", "Undone."),
   redo: () => goThroughHistory("redo", "undo", "Done again."),
 };

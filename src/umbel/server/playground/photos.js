@@ -1,14 +1,16 @@
 // The photos that go before the text, and a box drawn on one.
 import { Problem, element } from "./dom.js";
-import { deletePhoto, readPhoto, savePhoto } from "./storage.js";
-import { newId } from "./work.js";
+import { deletePhoto, photoIds, readPhoto, savePhoto } from "./storage.js";
 
 const MOST_BYTES = 16 << 20;
+const UNUSED_MILLISECONDS = 7 * 24 * 3600 * 1000;
 const HUES = { top_left: "0 114 255", bottom_right: "255 102 0" };
 
 const files = new Map(); // by id; those that were removed stay, so that they can come back
 const savedIds = new Set();
 
+const newId = () => `${Date.now()}-${crypto.getRandomValues(new Uint32Array(1))}`;
+const isOld = (id) => Date.now() - parseInt(id) > UNUSED_MILLISECONDS;
 const remember = (id, file) => files.set(id, { file, url: URL.createObjectURL(file) });
 export const urlOf = ({ id }) => files.get(id).url;
 
@@ -23,7 +25,7 @@ export async function newPhoto(file) {
   return photo;
 }
 
-// Returns those of the photos that the browser still has.
+// Returns those of the photos that the browser still has, and deletes other photos once they are old.
 export async function restorePhotos(photos) {
   for (const { id } of photos) {
     const file = await readPhoto(id).catch(() => null);
@@ -31,18 +33,17 @@ export async function restorePhotos(photos) {
     remember(id, file);
     savedIds.add(id);
   }
+  photoIds().then((ids) => Promise.all(ids.filter((id) => !files.has(id) && isOld(id)).map(deletePhoto))).catch(() => {});
   return photos.filter(({ id }) => files.has(id));
 }
 
-// Makes the browser keep just these.
+// A photo that is removed stays in the browser until it is old, since another tab may still show it.
 export function keepPhotos(photos) {
-  const ids = photos.map(({ id }) => id);
-  const removed = [...savedIds].filter((id) => !ids.includes(id));
-  const added = ids.filter((id) => !savedIds.has(id));
-  removed.forEach((id) => savedIds.delete(id));
-  added.forEach((id) => savedIds.add(id));
-  return Promise.all([...removed.map(deletePhoto), ...added.map((id) => savePhoto(id, files.get(id).file))]);
+  const unsaved = photos.filter(({ id }) => !savedIds.has(id));
+  return Promise.all(unsaved.map(({ id }) => savePhoto(id, files.get(id).file).then(() => savedIds.add(id))));
 }
+
+export const forgetSavedPhotos = () => savedIds.clear();
 
 export const dataUrlOf = ({ id }) =>
   new Promise((resolve, reject) => {

@@ -34,7 +34,7 @@ export function requestJson(model, state, questions, more = {}) {
 
 // Equal for two moments if the question would get the same answer. It is a hash, since each answer keeps one.
 export function stamp(model, { text, isJson, photos }, question) {
-  const asked = JSON.stringify([model?.name, model?.fingerprint, text, isJson, photos, toJson(onTheWire(question))]);
+  const asked = JSON.stringify([model.name, model.fingerprint, text, isJson, photos, toJson(onTheWire(question))]);
   let hash = 2166136261;
   for (let index = 0; index < asked.length; index++) hash = Math.imul(hash ^ asked.charCodeAt(index), 16777619);
   return `${asked.length} ${hash}`;

@@ -41,6 +41,7 @@ async function withPhotos(action) {
 
 export const savePhoto = (id, file) => withPhotos((store) => store.put(file, id));
 export const readPhoto = (id) => withPhotos((store) => store.get(id));
+export const photoIds = () => withPhotos((store) => store.getAllKeys());
 export const deletePhoto = (id) => withPhotos((store) => store.delete(id));
 
 export async function eraseAll() {

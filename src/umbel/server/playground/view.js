@@ -43,10 +43,13 @@ export function draw(on) {
 
 export function refresh() {
   const model = currentModel();
+  // Until a key is typed, no model is known, and the last one is assumed.
+  work.fingerprint = model?.fingerprint ?? work.fingerprint;
+  const answering = { name: work.model, fingerprint: work.fingerprint };
   const marked = [];
   work.questions.forEach((question, index) => {
     const hue = `hue-${index % HUES}`;
-    const isCurrent = Boolean(question.last) && question.last.stamp === stamp(model, work.document, question);
+    const isCurrent = Boolean(question.last) && question.last.stamp === stamp(answering, work.document, question);
     cards.get(question).update({ hue, model, isCurrent, photo: work.document.photos[0] });
     if (isCurrent) marked.push(...(question.last.passages ?? []).map((passage, rank) => ({ passage, hue, isBest: !rank })));
   });

@@ -1,6 +1,4 @@
 // The work on the page: a document, questions with their last answers, and the steps that can be undone.
-export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
-
 export const newDocument = (fields = {}) => ({ text: "", isJson: false, notes: [], pageStarts: [], photos: [], ...fields });
 
 // `descriptions` are pairs of an option's name and its text: an object would reorder names that are numbers.
@@ -15,7 +13,7 @@ export const newQuestion = (fields = {}) => ({
   ...structuredClone(fields),
 });
 
-export const work = { model: null, document: newDocument(), questions: [] };
+export const work = { model: null, fingerprint: null, document: newDocument(), questions: [] };
 
 function freeId() {
   let number = work.questions.length + 1;
