@@ -1,4 +1,4 @@
-"""Draws the README's chart from reports of `umbel bench --json`. Needs matplotlib."""
+"""Draws the README's chart from reports in the form of `umbel bench --json`. Needs matplotlib."""
 
 import argparse
 import json
@@ -8,40 +8,40 @@ from typing import Any
 
 from matplotlib import pyplot
 
-COLOURS = {"umbel": "#2e8b57", "transformers": "#8a97a5", "llama.cpp": "#d2a24c"}  # by a label's first word
+OURS = "#2e8b57"
+THEIRS = "#8a97a5"
 
 
-def best_cold_seconds(reports: list[dict[str, Any]], workload: str) -> dict[str, float]:
-    """The shortest time for each bar, by its label. All of transformers' ways at one precision share a bar."""
+def best_cold_seconds(workload: dict[str, Any]) -> dict[str, float]:
+    """The shortest time of each program. What follows a comma in a way's name is only one of its settings."""
     best: dict[str, float] = {}
-    for report in reports:
-        for way, result in report["workloads"][workload]["ways"].items():
-            label = f"transformers {result['precision']}, best way" if way.startswith("transformers") else way
-            best[label] = min(best.get(label, math.inf), result["cold_seconds"])
+    for way, result in workload["ways"].items():
+        program = way.partition(",")[0]
+        best[program] = min(best.get(program, math.inf), result["cold_seconds"])
     return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reports", type=Path, nargs="+")
+    parser.add_argument("reports", type=Path, nargs="+", help="each with other workloads")
     parser.add_argument("--out", type=Path, default=Path("docs/speed.svg"))
     options = parser.parse_args()
     reports = [json.loads(path.read_text()) for path in options.reports]
-    workloads = reports[0]["workloads"]
+    workloads = [workload for report in reports for workload in report["workloads"].values()]
 
     # With a fixed salt and no date, the same reports give the same file.
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})
     figure, grid = pyplot.subplots(
-        1, len(workloads), figsize=(9, 2.3), sharey=True, squeeze=False, layout="constrained"
+        1, len(workloads), figsize=(10, 1.6), sharey=True, squeeze=False, layout="constrained"
     )
     panels = grid[0]
-    for panel, (name, workload) in zip(panels, workloads.items(), strict=True):
-        best = best_cold_seconds(reports, name)
-        colours = [COLOURS[label.split()[0]] for label in best]
+    for panel, workload in zip(panels, workloads, strict=True):
+        best = best_cold_seconds(workload)
+        colours = [OURS if program.startswith("umbel") else THEIRS for program in best]
         bars = panel.barh(list(best), list(best.values()), color=colours)
-        panel.bar_label(bars, fmt="%.2f s", padding=3)
+        panel.bar_label(bars, fmt="%.3g s", padding=3)
         panel.set(title=f"{workload['prefix']:,} tokens + {workload['branches']} questions", xticks=[])
-        panel.margins(x=0.3)
+        panel.margins(x=0.35)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.savefig(options.out, metadata={"Date": None, "Creator": None})
