@@ -147,7 +147,7 @@ class Tools:
         for name, question in questions.items():
             usual = USUAL_PASSAGES if runtime.gives_evidence(question) else 0
             by_count[usual if passages is None else passages][name] = question
-        verdicts = {}
+        verdicts: dict[str, Verdict] = {}
         for count, group in by_count.items():
             verdicts |= _verdicts(runtime.decider.ask(state, group, count))
         return {name: verdicts[name] for name in questions}
