@@ -12,11 +12,11 @@ SCRIPT = "import sys; from umbel.cli import main; main(['ask', '--no-such-flag']
 
 def test_ask_imports_no_other_command():
     printed = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True).stdout
-    assert [name for name, module in COMMANDS.items() if f"umbel.cli.{module}" in printed.split()] == ["ask"]
+    assert [name for name, command in COMMANDS.items() if f"umbel.cli.{command.module}" in printed.split()] == ["ask"]
 
 
 def test_each_module_registers_the_command_that_it_is_listed_under():
     commands = argparse.ArgumentParser().add_subparsers()
-    for module in COMMANDS.values():
-        import_module(f"umbel.cli.{module}").register(commands)
+    for command in COMMANDS.values():
+        import_module(f"umbel.cli.{command.module}").register(commands)
     assert list(commands.choices) == list(COMMANDS)

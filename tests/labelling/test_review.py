@@ -223,7 +223,8 @@ def test_a_review_keeps_an_image_that_a_data_set_names_and_refuses_those_of_requ
     Path("q.json").write_text(json.dumps({"red": "Is it red?"}))
     flags = ["--questions", "q.json", "--model", str(folder_of("qwen3_vl"))]
     Path("set.jsonl").write_text(json.dumps({"text": "a", "image": {"bytes": None, "path": "a.png"}}))
-    assert main(["label", "set.jsonl", *flags, "--out", "o.jsonl", "--review", "r.jsonl"]) == 0
+    columns = ["--text-column", "text", "--image-column", "image"]
+    assert main(["label", "set.jsonl", *columns, *flags, "--out", "o.jsonl", "--review", "r.jsonl"]) == 0
     assert json.loads(Path("r.jsonl").read_text())["image"] == "a.png"
     Path("requests.jsonl").write_text(json.dumps({"state": "PIC", "assets": {"PIC": {"path": "a.png"}}}))
     assert main(["label", "requests.jsonl", *flags, "--out", "p.jsonl", "--review", "s.jsonl"]) == 2
