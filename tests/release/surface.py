@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import umbel
 from umbel.cli import main
+from umbel.cli.commands import COMMANDS
 
-COMMANDS = ["ask", "serve", "label", "train", "eval", "generate", "verify", "bench"]
 MADE_BY_UMBEL = ("Model", "Session", "Prefix")  # their constructors are private
 QUESTIONS = {
     "late": {"type": "noul", "instructions": "Late?"},

@@ -1,4 +1,4 @@
-"""Nothing that release 0.2.0 offered to programs goes missing."""
+"""Nothing that a release offered to programs goes missing."""
 
 import json
 import os
@@ -11,11 +11,13 @@ from release import surface
 from support.skeletons import STORED
 from umbel.cli import main
 
-PINNED = json.loads((STORED / "surface-0.2.0.json").read_text())
+RELEASES = ["0.2.0", "0.3.0"]
+SURFACES = [json.loads((STORED / f"surface-{release}.json").read_text()) for release in RELEASES]  # what each one added
 
 
 def missing(part, facts):
-    return sorted(set(PINNED[part]) - set(facts))
+    pinned = {fact for offered in SURFACES for fact in offered[part]}
+    return sorted(pinned - set(facts))
 
 
 def test_the_library_keeps_its_names_and_parameters(folder):
