@@ -2,6 +2,7 @@
 
 start    `umbel ask` from the shell, with one short question: a first run, and then several more
 python   the share of a cold *ticket* that passes outside the kernels
+kernels  each kernel's share of a cold *contract*
 mapped   *page* on weights that are mapped from the cache on disk, against weights that this process has packed
 """
 
@@ -12,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -28,19 +30,19 @@ from umbel.weights.cache_folder import FOLDER_VARIABLE, OFF
 
 
 class KernelClock:
-    """Adds up the time inside the kernels. Its own cost counts against Python."""
+    """Adds up the time inside each kernel. Its own cost counts against Python."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         for name, kernel in list(vars(_native.Cpu).items()):
             if callable(kernel) and not name.startswith("_"):
-                setattr(_native.Cpu, name, self._timed(kernel))
+                setattr(_native.Cpu, name, self._timed(name, kernel))
 
-    def _timed(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _timed(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any, **named: Any) -> Any:
             start = time.perf_counter()
             result = kernel(*arguments, **named)
-            self.seconds += time.perf_counter() - start
+            self.seconds[name] += time.perf_counter() - start
             return result
 
         return run
@@ -68,12 +70,20 @@ def measure_python(model: str | None, threads: int | None, repeats: int) -> dict
     totals = []
     outside = []
     for _ in range(repeats):
-        clock.seconds = 0
+        clock.seconds.clear()
         totals.append(seconds(way.cold))
-        outside.append(totals[-1] - clock.seconds)
+        outside.append(totals[-1] - sum(clock.seconds.values()))
     total_seconds = statistics.median(totals)
     python_seconds = statistics.median(outside)
     return {"seconds": total_seconds, "python_seconds": python_seconds, "share": python_seconds / total_seconds}
+
+
+def measure_kernels(model: str | None, threads: int | None, repeats: int) -> dict[str, Any]:
+    way = load_way(model or SMALL_MODEL, "contract", threads)
+    clock = KernelClock()
+    total_seconds = sum(seconds(way.cold) for _ in range(repeats))
+    shares = {name: kernel_seconds / total_seconds for name, kernel_seconds in clock.seconds.items()}
+    return {"seconds": total_seconds / repeats, "shares": shares}
 
 
 def measure_mapped(model: str | None, threads: int | None, repeats: int) -> dict[str, Any]:
@@ -87,7 +97,7 @@ def measure_mapped(model: str | None, threads: int | None, repeats: int) -> dict
     return {"packed_seconds": packed_seconds, "mapped_seconds": mapped_seconds}
 
 
-MEASURES = {"start": measure_start, "python": measure_python, "mapped": measure_mapped}
+MEASURES = {"start": measure_start, "python": measure_python, "kernels": measure_kernels, "mapped": measure_mapped}
 
 
 def main() -> None:
