@@ -11,6 +11,7 @@ from umbel.tree.plan import Plan
 
 PRECISIONS = ["bf16", "int8"]
 ERRORS = {"bf16": 0.006, "int8": 0.025}  # relative to fp32, on numbers from a normal distribution
+WITHOUT_BF16 = ["generic", "avx2", "avx_vnni", "avx512", "avx512_vnni", "neon_dot"]
 BEST = INSTRUCTION_SETS[0]
 # Each is a precision and an instruction set.
 VARIANTS = [("int8", BEST), ("bf16", BEST), ("bf16", "emulated_bf16")]
@@ -71,6 +72,15 @@ def test_int8_has_the_same_bits_on_every_instruction_set(isa, head_dim):
     expected, _ = chain(NativeOps("int8", 1), tokens)
     assert np.isfinite(expected).all()
     assert same_bits(chain(NativeOps("int8", 2, isa), tokens)[0], expected)
+
+
+@pytest.mark.parametrize("head_dim", [5, 64, 96])
+@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa in WITHOUT_BF16])
+def test_bf16_has_the_same_bits_on_sets_without_its_instruction(isa, head_dim):
+    tokens = made_up_tokens(90, head_dim, kv_heads=1)
+    tokens[::7] *= 30
+    expected, _ = chain(NativeOps("bf16", 1, "emulated_bf16"), tokens)
+    assert same_bits(chain(NativeOps("bf16", 2, isa), tokens)[0], expected)
 
 
 @pytest.mark.parametrize("window", [0, 1100])

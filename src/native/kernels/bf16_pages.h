@@ -3,6 +3,7 @@
 
 #include "bf16.h"
 #include "rounded_pages.h"
+#include "tile.h"
 
 namespace umbel {
 namespace {
@@ -80,6 +81,41 @@ struct Bf16Pages : PageLayout<2> {
   // Writes a query's output, times `share`. Adding 0 hides the sign of a zero, which a hidden value may have decided.
   static UMBEL_INLINE void write_output(float* total, Index dim, float share, float* to) {
     for (Index d = 0; d < dim; d += kLanes) store(to + d, load(total + d) * splat(share) + splat(0.0f), dim - d);
+  }
+};
+
+// The same pages and the same bits, for sets without an instruction for bf16. Widening competes with multiply-adds for
+// ports, so queries and weights are rounded but stay in fp32.
+struct WideBf16Pages : Bf16Pages {
+  static constexpr int kFloatsPerStep = 2;
+
+  // The numbers that multiply the two halves of a page's words.
+  struct Pair {
+    Vec low, high;
+  };
+
+  static void round_queries(const Heads& queries, float scale, float* floats, Index stride) {
+    for (Index i = 0; i < queries.count; ++i, floats += stride)
+      for (Index d = 0; d < queries.dim; d += kLanes)
+        store(floats + d, nearest_bf16(load(queries.at[i] + d, queries.dim - d) * splat(scale)));
+  }
+  static UMBEL_INLINE Pair loaded_query(const float* at) { return {splat_word(at), splat_word(at + 1)}; }
+  static UMBEL_INLINE Vec add_key(Pair query, Vec key, Vec sum) { return add_products(query, key, sum); }
+
+  // Writes the low half of each step, and then the high ones.
+  static UMBEL_INLINE void round_weights(const Vec (&weights)[kPageStrips], float* floats) {
+    UMBEL_FOR(c, kPageStrips / 2) {
+      const Vec pairs = pair_as_bf16(weights[2 * c], weights[2 * c + 1]);
+      store(floats + c * kLanes, low_half(pairs));
+      store(floats + c * kLanes + kValueSteps, high_half(pairs));
+    }
+  }
+  static UMBEL_INLINE Pair loaded_weight(const float* at) { return {splat_word(at), splat_word(at + kValueSteps)}; }
+  static UMBEL_INLINE Vec add_value(Pair weight, Vec value, Vec sum) { return add_products(weight, value, sum); }
+
+ private:
+  static UMBEL_INLINE Vec add_products(Pair a, Vec words, Vec sum) {
+    return accumulate(a.low, low_half(words), accumulate(a.high, high_half(words), sum));
   }
 };
 

@@ -1,4 +1,4 @@
-// Tree attention over pages in bf16 or int8. `Pages` is Bf16Pages or Int8Pages.
+// Tree attention over pages in bf16 or int8. `Pages` is Bf16Pages, WideBf16Pages or Int8Pages.
 //
 // A query weighs a page's keys relative to its highest score in that page, so the rounded weights depend on that query
 // and page alone. The page's sums then join the query's running softmax, with one factor.
@@ -17,10 +17,14 @@ constexpr int kSquad = kLanes;  // the queries that pass over a page together; o
 constexpr int kQueryRows = 4;   // of a tile
 constexpr int kStepsAtOnce = 4;
 
+// The floats that hold one query's rounded weights for a page.
+template <class Pages>
+constexpr int kWeightFloats = Pages::kValueSteps * Pages::kFloatsPerStep;
+
 // Counts the floats from one rounded query to the next.
 template <class Pages>
 Index query_stride(const AttentionJob& job) {
-  return Pages::key_steps(job.padded_dim) + Pages::kQueryNotes;
+  return Pages::key_steps(job.padded_dim) * Pages::kFloatsPerStep + Pages::kQueryNotes;
 }
 
 template <class Pages>
@@ -40,7 +44,8 @@ void gather_rounded_queries(const AttentionJob& job, QueryBatch batch, float* q)
 template <class Pages, int R>
 UMBEL_NOINLINE void score_rounded_page(const float* q, const float* keys, Index steps, float* scores) {
   constexpr int C = strips_for(R);
-  const Index stride = steps + Pages::kQueryNotes;
+  const Index query_floats = steps * Pages::kFloatsPerStep;
+  const Index stride = query_floats + Pages::kQueryNotes;
   const float* const notes = keys + 2 * steps * kPage;
   UMBEL_KEEP_ROLLED
   for (int first = 0; first < kPage; first += C * kLanes) {
@@ -48,7 +53,7 @@ UMBEL_NOINLINE void score_rounded_page(const float* q, const float* keys, Index 
     const float* queries[R];
     UMBEL_FOR(r, R) {
       queries[r] = q + r * stride;
-      UMBEL_FOR(c, C) sums[r][c] = Pages::first_sum(queries[r] + steps);
+      UMBEL_FOR(c, C) sums[r][c] = Pages::first_sum(queries[r] + query_floats);
     }
     const float* words = keys + first;
     const float* const end = words + steps * kPage;
@@ -57,11 +62,11 @@ UMBEL_NOINLINE void score_rounded_page(const float* q, const float* keys, Index 
         Vec b[C];
         UMBEL_FOR(c, C) b[c] = Pages::loaded_key(load(words + k * kPage + c * kLanes));
         UMBEL_FOR(r, R) {
-          const Vec a = splat_word(queries[r] + k);
+          const auto a = Pages::loaded_query(queries[r] + k * Pages::kFloatsPerStep);
           UMBEL_FOR(c, C) sums[r][c] = Pages::add_key(a, b[c], sums[r][c]);
         }
       }
-      UMBEL_FOR(r, R) keep_in_register(queries[r] += kStepsAtOnce);
+      UMBEL_FOR(r, R) keep_in_register(queries[r] += kStepsAtOnce * Pages::kFloatsPerStep);
       keep_in_register(words += kStepsAtOnce * kPage);
     } while (words != end);
     UMBEL_FOR(r, R)
@@ -130,7 +135,7 @@ UMBEL_NOINLINE void mix_rounded_values(const float* weights, const float* factor
       Vec b[C];
       UMBEL_FOR(c, C) b[c] = load(values + (c * kSteps + k) * kLanes);
       UMBEL_FOR(r, R) {
-        const Vec a = splat_word(weights + r * kSteps + k);
+        const auto a = Pages::loaded_weight(weights + r * kWeightFloats<Pages> + k);
         UMBEL_FOR(c, C) tile.sums[r][c] = Pages::add_value(a, b[c], tile.sums[r][c]);
       }
     }
@@ -187,7 +192,7 @@ UMBEL_NOINLINE void weigh_rounded(const Squad& squad, Index padded_dim, const fl
     UMBEL_FOR(c, kPageStrips)
       exact[c] = rough_exp2(load(scores + i * kPage + c * kLanes) + splat(offset_of[i]), Pages::kTopWeight);
     store(softmax[i].sums, fma(Pages::total_weight(exact, notes), splat(factors[i]), load(softmax[i].sums)));
-    Pages::round_weights(exact, weights + i * Pages::kValueSteps);
+    Pages::round_weights(exact, weights + i * kWeightFloats<Pages>);
   }
 }
 
@@ -212,7 +217,7 @@ void attend_rounded_segment(const AttentionJob& job, QueryBatch batch, Index seg
   const KeyRange* const ranges = job.ranges + batch.first_row;
   Softmax* const softmax = softmax_of(job, batch, out);
   alignas(64) float scores[kSquad * kPage];
-  alignas(64) float weights[kSquad * Pages::kValueSteps];
+  alignas(64) float weights[kSquad * kWeightFloats<Pages>];
   alignas(64) float factors[kSquad];
 
   clear_part(job, batch, segment, out);
@@ -247,7 +252,7 @@ void attend_rounded_segment(const AttentionJob& job, QueryBatch batch, Index seg
           constexpr int R = rows.value;
           constexpr int C = strips_for(R);
           auto mix = [&](auto kernel, Index d) {
-            kernel(weights + i * Pages::kValueSteps, factors + i, values + d * Pages::kValueSteps,
+            kernel(weights + i * kWeightFloats<Pages>, factors + i, values + d * Pages::kValueSteps,
                    squad.out + i * padded + d, padded);
           };
           Index d = 0;

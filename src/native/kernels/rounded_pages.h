@@ -28,6 +28,11 @@ struct PageLayout {
   static constexpr int kBits = 32 / kPerWord;
   static constexpr int kValueSteps = kPage / kPerWord;
 
+  // A query, or its weights, has one word for each step, which goes into every lane.
+  static constexpr int kFloatsPerStep = 1;
+  static UMBEL_INLINE Vec loaded_query(const float* word) { return splat_word(word); }
+  static UMBEL_INLINE Vec loaded_weight(const float* word) { return splat_word(word); }
+
   static Index key_steps(Index padded_dim) { return padded_dim / kPerWord; }
   static Index values_at(Index padded_dim) { return key_steps(padded_dim) * kPage; }
 
