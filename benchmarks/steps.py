@@ -48,8 +48,8 @@ def appenders(model: umbel.Model, ids: list[int]) -> dict[str, Callable[[list[in
 def bytes_read_by_a_step(model: umbel.Model, ids: list[int]) -> int:
     """The size of the packed matrices, and of the path's keys and values."""
     runtime = runtime_of(model)
-    states = snapshot_of(model.read(ids), runtime.engine).states
-    return packed_bytes(runtime) + sum(state.numbers().nbytes for state in states)
+    storage = snapshot_of(model.read(ids), runtime.engine).storage()
+    return packed_bytes(runtime) + sum(storage.values())
 
 
 def appended_token(model: umbel.Model) -> dict[str, float]:
