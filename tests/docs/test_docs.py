@@ -201,7 +201,8 @@ def test_the_example_family_is_qwen2(folder_of, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "router.md"])
 def test_the_commands_run(page, folder, folder_of, monkeypatch, capsys):
     model = folder_of("idefics3") if page == "images.md" else folder
-    monkeypatch.setitem(bench.WORKLOADS, "contract", bench.Workload(64, 2, 4))
+    for name in bench.WORKLOADS:
+        monkeypatch.setitem(bench.WORKLOADS, name, bench.Workload(64, 2, 4))
     if page == "labelling.md":  # it uses the adapter from the page on training
         cli.main([*shlex.split(commands("training.md")[0], comments=True)[1:], "--model", str(model)])
     server = None
