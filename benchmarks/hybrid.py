@@ -1,17 +1,14 @@
-"""A random model with the shape of Qwen3.5-0.8B: speed beside transformers, time in recurrences, memory. Linux only."""
+"""A random model with the shape of Qwen3.5-0.8B: its speed beside transformers, and its memory. Linux only."""
 
 import argparse
 import json
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import umbel
-from measuring import peak_megabytes, reset_peak, resident_megabytes, seconds
+from measuring import peak_megabytes, reset_peak, resident_megabytes
 from umbel.checks.bench import WORKLOADS, benchmark
 from umbel.engine.prefix import snapshot_of
 from umbel.model import runtime_of
@@ -26,7 +23,6 @@ SHAPE = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
-RECURRENT_OPS = ("scan", "convolve", "l2_norm")
 
 
 def write_model(folder: str, layers: int) -> None:
@@ -36,27 +32,6 @@ def write_model(folder: str, layers: int) -> None:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=layers, **SHAPE)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-
-
-def share_in_recurrences(model: umbel.Model, workload: str) -> float:
-    """The share of a cold run's time that the recurrent layers' own ops take."""
-    ops = runtime_of(model).decoder.ops
-    op_seconds = []
-
-    def timed(op: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            start = time.perf_counter()
-            result = op(*arguments, **keywords)
-            op_seconds.append(time.perf_counter() - start)
-            return result
-
-        return call
-
-    paths = WORKLOADS[workload].tokens(model.vocab_size).paths
-    model.clear_cache()
-    with patch.dict(vars(ops), {name: timed(getattr(ops, name)) for name in RECURRENT_OPS}):
-        total_seconds = seconds(lambda: model.logits(paths))
-    return sum(op_seconds) / total_seconds
 
 
 def branch_memory(folder: str) -> dict[str, float]:
@@ -81,10 +56,7 @@ def branch_memory(folder: str) -> dict[str, float]:
 def speed(folder: str, repeats: int) -> dict[str, Any]:
     model = umbel.load(folder)
     names = ["page", "contract"]
-    report = benchmark([runtime_of(model)], names, device="cpu", repeats=repeats, with_peers=True, say=Console())
-    for name in names:
-        report["workloads"][name]["share_in_recurrences"] = share_in_recurrences(model, name)
-    return report
+    return benchmark([runtime_of(model)], names, device="cpu", repeats=repeats, with_peers=True, say=Console())
 
 
 def main() -> None:
