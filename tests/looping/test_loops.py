@@ -266,7 +266,7 @@ def test_train_writes_an_adapter_like_any_other(run, folder_of, monkeypatch, fam
         lambda found, *rest: held_out.extend(found) or summary(found, *rest),
     )
     assert (
-        run(f"train --method lora --loops 3 --block 1 2 --epochs 1 --learning-rate 0.01 {flags}", folder_of(family))[0]
+        run(f"train --method lora --loops 3 --block 1 2 --epochs 2 --learning-rate 0.01 {flags}", folder_of(family))[0]
         == 0
     )
     model, body = umbel.load("out"), request("7 a parcel came late " * 99, questions=QUESTIONS)
